@@ -98,6 +98,8 @@ constexpr Rule kAtenRules[] = {
      "Use scatter_add or index_add, or keep this out of the hot loop.", "ScatterReduceKernelNpuOpApi.cpp"},
     {"scatter_reduce", Always, Costs, k950, "runs on the CPU", "",
      "Use scatter_add or index_add, or keep this out of the hot loop.", "ScatterReduceKernelNpuOpApi.cpp"},
+    {"_grouped_mm", Always, Costs, kAll, "has no kernel, so the host waits for any offsets and launches each group", "",
+     "Use torch_npu.npu_grouped_matmul.", "op_plugin_functions.yaml"},
     {"adaptive_max_pool3d adaptive_max_pool3d_backward", Float64, Costs, kAll, "runs on the CPU for float64", "",
      kUseFloat32, "AdaptiveMaxPool3dKernelNpuOpApi.cpp"},
     {"_masked_softmax", NotMaskedAlongLastAxis, Costs, kAll,

@@ -18,6 +18,9 @@
 // aten::_fused_rms_norm with two results, and its derivative
 #define NPU_TORCH_HAS_FUSED_RMS_NORM (TORCH_VERSION_MINOR >= 9)
 
+// aten::_grouped_mm on every device, and ATen/native/GroupedMMUtils.h
+#define NPU_TORCH_HAS_GROUPED_MM (TORCH_VERSION_MINOR >= 9)
+
 // torch/csrc/jit/serialization/pickler_helper.h, split from pickler.h
 #define NPU_TORCH_HAS_PICKLER_HELPER (TORCH_VERSION_MINOR >= 9)
 

@@ -90,6 +90,8 @@ NOTES = {
     "gelu": (lambda form: F.gelu(ones(2), approximate=form), "none", "tanh", "tanh form"),
     "hf32": (lambda dtype: F.conv2d(image(dtype), image(dtype)), torch.float32, HALF, "HF32"),
 }
+if torch.__version__ >= "2.9":
+    NOTES["groups"] = (lambda name: getattr(torch, name)(*[ones(2, 8, 8)] * 2), "_grouped_mm", "bmm", "each group")
 
 
 @pytest.mark.parametrize("name", FINDINGS | NOTES)

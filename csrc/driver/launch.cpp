@@ -90,7 +90,9 @@ void launch_on_caller(Queue& queue, Command& command, const std::function<void()
 }
 
 void raise_from(const Queue& queue, const char* name, const std::exception& error) {
-  std::throw_with_nested(std::runtime_error(std::string(name) + " failed on " + queue.label() + ": " + error.what()));
+  const std::string message = std::string(name) + " failed on " + queue.label() + ": " + error.what();
+  if (dynamic_cast<const std::out_of_range*>(&error) != nullptr) throw IndexFailure(message);
+  throw std::runtime_error(message);
 }
 
 void count_launch(Path path, const char* name) {

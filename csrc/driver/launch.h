@@ -34,6 +34,11 @@ void launch_on_caller(Queue& queue, Command& command, const std::function<void()
 void count_launch(Path path, const char* name);
 std::map<std::string, int64_t> launch_counts(Path path);
 
+// What raise_from makes of std::out_of_range, for the operators that raise IndexError.
+struct IndexFailure : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
 [[noreturn]] void raise_from(const Queue& queue, const char* name, const std::exception& error);
 
 // What launch_on_caller comes to for a library operator, where wants_accesses() is false.

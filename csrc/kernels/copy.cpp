@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "kernels/convert.h"
+#include "kernels/move_bytes.h"
 #include "kernels/parallel.h"
 
 namespace npu::kernels {
@@ -100,6 +101,16 @@ void copy_transposed(const CopyParams& copy, int across) {
   });
 }
 
+void move_patch(char* target, PatchLayout to, const char* source, PatchLayout from, int64_t size, Patch patch) {
+  for (int64_t row = 0; row < patch.rows; ++row, target += to.row_stride * size, source += from.row_stride * size) {
+    if (to.stride == 1 && from.stride == 1) {
+      move_bytes(target, source, patch.length * size);
+    } else {
+      move_elements(target, to.stride, source, from.stride, size, patch.length);
+    }
+  }
+}
+
 void copy_rows(const CopyParams& copy) {
   const bool converts = copy.target_type != copy.source_type;
   const int64_t target_size = converts ? size_of(copy.target_type) : copy.element_size;
@@ -114,11 +125,8 @@ void copy_rows(const CopyParams& copy) {
       begin += patch.elements();
       if (converts) {
         convert_patch(target, to, source, from, patch);
-        continue;
-      }
-      for (int64_t row = 0; row < patch.rows; ++row) {
-        move_elements(target + (row * to.row_stride * target_size), to.stride,
-                      source + (row * from.row_stride * source_size), from.stride, copy.element_size, patch.length);
+      } else {
+        move_patch(target, to, source, from, copy.element_size, patch);
       }
     }
   });
@@ -141,6 +149,14 @@ void copy_one(const CopyParams& copy) {
 
 void copy(std::span<const CopyParams> copies) {
   parallel_over_items(copies, [](const CopyParams& each) { return each.shape.elements(); }, copy_one);
+}
+
+void transpose_patch(void* target, const void* source, int64_t source_stride, DType dtype, Patch patch) {
+  const auto transpose = [&]<class T>(T) {
+    transpose_block(static_cast<T*>(target), patch.length, static_cast<const T*>(source), source_stride, patch.rows,
+                    patch.length);
+  };
+  dtype == DType::Float32 ? transpose(uint32_t{}) : transpose(uint16_t{});
 }
 
 }  // namespace npu::kernels

@@ -22,4 +22,7 @@ struct CopyParams {
 // The copies must be independent of each other.
 NPU_KERNEL_API void copy(std::span<const CopyParams> copies);
 
+// Contiguous rows from a patch of a compute dtype whose columns are contiguous, and `source_stride` apart.
+void transpose_patch(void* target, const void* source, int64_t source_stride, DType dtype, Patch patch);
+
 }  // namespace npu::kernels

@@ -6,6 +6,7 @@
 #include <unordered_map>
 
 #include "kernels/convert.h"
+#include "kernels/move_bytes.h"
 #include "kernels/parallel.h"
 #include "kernels/simd.h"
 #include "kernels/staging.h"
@@ -46,28 +47,38 @@ int64_t element_count(const IndexedLoop& loop) {
   return count;
 }
 
+// A loop over stretches of elements, along which the indices stand still and both sides are contiguous.
+struct Stretches {
+  IndexedLoop loop;
+  int64_t length = 1;
+
+  explicit Stretches(const IndexedLoop& elements) : loop(elements) {
+    Dim& inner = loop.dims[std::max(loop.rank - 1, 0)];
+    if (inner.dense != 1 || inner.indexed != 1 || std::ranges::any_of(inner.index, std::identity())) return;
+    length = std::exchange(inner, {}).size;
+    --loop.rank;
+  }
+
+  int64_t count() const { return length == 0 ? 0 : element_count(loop); }
+};
+
 // The usual innermost loop, with one Int64 index. On its own, its state fits in registers.
-[[gnu::noinline]] void walk_line(const IndexedLoop& loop, const Dim line, Dim at, int64_t count, auto single) {
+[[gnu::noinline, gnu::flatten]] void walk_line(const IndexedLoop& loop, const Dim& inner, const Dim& start,
+                                               int64_t count, auto visit) {
   const IndexArray array = loop.indices[0];
   const int64_t index_step = loop.index_steps[0];
+  const Dim line = inner;
+  Dim at = start;
   const int64_t* index = static_cast<const int64_t*>(array.data) + at.index[0];
   for (; count > 0; --count, index += line.index[0], at.indexed += line.indexed, at.dense += line.dense) {
-    single(at.indexed + (checked(array, *index) * index_step), at.dense);
+    visit(at.indexed + (checked(array, *index) * index_step), at.dense);
   }
 }
 
-bool has_stretches(const IndexedLoop& loop) {
-  const Dim& inner = loop.dims[std::max(loop.rank - 1, 0)];
-  return inner.dense == 1 && inner.indexed == 1 &&
-         std::all_of(inner.index, inner.index + loop.index_count, [](int64_t stride) { return stride == 0; });
-}
-
-// Visits elements [begin, end) of the loop. Where the indices stand still along a stretch that is contiguous on both
-// sides, it calls `stretch(indexed offset, dense offset, count)`; elsewhere `single(indexed offset, dense offset)`.
-void walk(const IndexedLoop& loop, int64_t begin, int64_t end, auto stretch, auto single) {
+// Calls `visit(indexed offset, dense offset)` for positions [begin, end) of the loop.
+void walk(const IndexedLoop& loop, int64_t begin, int64_t end, auto visit) {
   const int last = std::max(loop.rank - 1, 0);
   const Dim inner = loop.dims[last];
-  const bool is_stretch = has_stretches(loop);
   int64_t coordinates[IndexedLoop::kMaxRank] = {};
   Dim position;
   for (int64_t dim = last, rest = begin; rest > 0; rest /= loop.dims[dim--].size) {
@@ -84,12 +95,10 @@ void walk(const IndexedLoop& loop, int64_t begin, int64_t end, auto stretch, aut
   };
   while (begin < end) {
     const int64_t count = std::min(inner.size - coordinates[last], end - begin);
-    if (is_stretch) {
-      stretch(indexed_offset(0), position.dense, count);
-    } else if (loop.index_count == 1 && loop.indices[0].dtype == DType::Int64) {
-      walk_line(loop, inner, position, count, single);
+    if (loop.index_count == 1 && loop.indices[0].dtype == DType::Int64) {
+      walk_line(loop, inner, position, count, visit);
     } else {
-      for (int64_t step = 0; step < count; ++step) single(indexed_offset(step), position.dense + (step * inner.dense));
+      for (int64_t step = 0; step < count; ++step) visit(indexed_offset(step), position.dense + (step * inner.dense));
     }
     begin += count;
     move_by(position, inner, -coordinates[last]);
@@ -103,67 +112,106 @@ void walk(const IndexedLoop& loop, int64_t begin, int64_t end, auto stretch, aut
   }
 }
 
-template <int64_t kSize>
-void gather_sized(const IndexedLoop& loop, const char* indexed, char* dense) {
-  const auto copy = [=](int64_t from, int64_t to, int64_t count = 1) {
-    std::memcpy(dense + (to * kSize), indexed + (from * kSize), count * kSize);
-  };
-  parallel_for(element_count(loop), kGrainElements,
-               [&](int64_t begin, int64_t end) { walk(loop, begin, end, copy, copy); });
-}
-
-// The whole loop, where each of the `size` indexed elements is visited by one thread, in the loop's order.
-void walk_to_write(const IndexedLoop& loop, int64_t size, auto stretch, auto single) {
+// All the stretches, where each of the `size` indexed elements is visited by one thread, in the loop's order.
+void walk_to_write(const Stretches& stretches, int64_t size, auto visit) {
   constexpr int64_t kShortestSharedStretch = 16;
-  const int64_t count = element_count(loop);
+  const IndexedLoop& loop = stretches.loop;
+  const int64_t count = stretches.count();
   if (count == 0) return;
+  const auto walk_part = [&](int64_t begin, int64_t end, std::pair<int64_t, int64_t> own) {
+    walk(loop, begin, end, [=](int64_t to, int64_t from) {
+      if (to >= own.first && to < own.second) visit(to, from);
+    });
+  };
   // Slices of the outermost dimension are independent if it is not the indexed one.
   if (const int64_t slices = loop.dims[0].size; loop.dims[0].indexed != 0) {
-    const int64_t slice_size = count / slices;
-    return parallel_for(slices, grain_for(slice_size), [&](int64_t begin, int64_t end) {
-      walk(loop, begin * slice_size, end * slice_size, stretch, single);
-    });
+    const int64_t slice = count / slices;
+    return parallel_for(slices, grain_for(slice * stretches.length),
+                        [&](int64_t begin, int64_t end) { walk_part(begin * slice, end * slice, {0, size}); });
   }
   // Two stretches are the same or apart, so each thread can take those that start in its part.
-  const bool shares = has_stretches(loop) && loop.dims[loop.rank - 1].size >= kShortestSharedStretch;
-  const int64_t parts = shares ? std::clamp<int64_t>(count / kGrainElements, 1, std::min(thread_count(), 8)) : 1;
-  parallel_tasks(parts, [&](int64_t part) {
-    const std::pair<int64_t, int64_t> own = Share{part, parts}.of(0, size);
-    const auto own_stretch = [=](int64_t to, int64_t from, int64_t length) {
-      if (to >= own.first && to < own.second) stretch(to, from, length);
-    };
-    walk(loop, 0, count, own_stretch, single);
+  const int64_t most = stretches.length >= kShortestSharedStretch ? std::min(thread_count(), 8) : 1;
+  const int64_t parts = std::clamp<int64_t>(count * stretches.length / kGrainElements, 1, most);
+  parallel_tasks(parts, [&](int64_t part) { walk_part(0, count, Share{part, parts}.of(0, size)); });
+}
+
+// Calls `body(move)`, where `move(target, to, source, from)` copies a stretch of elements of that size.
+void dispatch_move(int64_t element_size, int64_t length, const auto& body) {
+  const auto move_single = [&]<int64_t kSize>(std::integral_constant<int64_t, kSize>) {
+    body([](char* target, int64_t to, const char* source, int64_t from) {
+      std::memcpy(target + (to * kSize), source + (from * kSize), kSize);
+    });
+  };
+  if (length == 1 && element_size == 1) return move_single(std::integral_constant<int64_t, 1>{});
+  if (length == 1 && element_size == 2) return move_single(std::integral_constant<int64_t, 2>{});
+  if (length == 1 && element_size == 4) return move_single(std::integral_constant<int64_t, 4>{});
+  if (length == 1 && element_size == 8) return move_single(std::integral_constant<int64_t, 8>{});
+  body([=](char* target, int64_t to, const char* source, int64_t from) {
+    move_bytes(target + (to * element_size), source + (from * element_size), length * element_size);
   });
 }
 
-template <int64_t kSize>
-void scatter_sized(const IndexedLoop& loop, char* indexed, int64_t size, const char* dense) {
-  const auto copy = [=](int64_t to, int64_t from, int64_t count = 1) {
-    std::memcpy(indexed + (to * kSize), dense + (from * kSize), count * kSize);
-  };
-  walk_to_write(loop, size, copy, copy);
+template <class T>
+void combine_into(const Stretches& stretches, float* indexed, int64_t size, const T* dense, auto combine) {
+  const int64_t length = stretches.length;
+  if (length < kLanes) {  // since a partial vector is slow to store and load again
+    return walk_to_write(stretches, size, [=](int64_t to, int64_t from) {
+      for (int64_t step = 0; step < length; ++step) {
+        indexed[to + step] = combine(splat(indexed[to + step]), splat(to_float(dense[from + step])))[0];
+      }
+    });
+  }
+  walk_to_write(stretches, size, [=](int64_t to, int64_t from) {
+    for_each_vector(length, [=](int64_t at, auto lanes) {
+      store(indexed + to + at, combine(load(indexed + to + at, lanes), load(dense + from + at, lanes)), lanes);
+    });
+  });
+}
+
+// Replaces each element that the loop reaches by `change(element)`, as often as it is reached.
+void change_reached(const Stretches& stretches, float* indexed, int64_t size, auto change) {
+  walk_to_write(stretches, size, [=, length = stretches.length](int64_t to, int64_t /*from*/) {
+#pragma omp simd
+    for (int64_t step = 0; step < length; ++step) indexed[to + step] = change(indexed[to + step]);
+  });
+}
+
+void reset_reached(const Stretches& stretches, float* indexed, int64_t size, float value) {
+  change_reached(stretches, indexed, size, [=](float) { return value; });
+}
+
+void divide_by_counts(const Stretches& stretches, float* sums, int64_t size, bool includes_target) {
+  const LocalScratch<float> counts(size);
+  std::fill_n(counts.data(), size, includes_target ? 1.0F : 0.0F);
+  change_reached(stretches, counts.data(), size, [](float count) { return count + 1; });
+  for_each_vector(size, [&](int64_t at, auto lanes) {
+    store(sums + at, load(sums + at, lanes) / max(load(&counts[at], lanes), splat(1)), lanes);
+  });
 }
 
 template <class T>
-void add_to_floats(const IndexedLoop& loop, float* indexed, int64_t size, const T* dense) {
-  const auto add_stretch = [=](int64_t to, int64_t from, int64_t length) {
-    for_each_vector(length, [=](int64_t index, auto lanes) {
-      store(indexed + to + index, load(indexed + to + index, lanes) + load(dense + from + index, lanes), lanes);
-    });
+void reduce_into_floats(const IndexedLoop& loop, ScatterReduction reduction, float* indexed, int64_t size,
+                        const T* dense) {
+  using enum ScatterReduction::Kind;
+  const Stretches stretches(loop);
+  const auto reduce = [&](float identity, auto combine) {
+    if (!reduction.includes_target) reset_reached(stretches, indexed, size, identity);
+    combine_into(stretches, indexed, size, dense, combine);
   };
-  walk_to_write(loop, size, add_stretch, [=](int64_t to, int64_t from) { indexed[to] += to_float(dense[from]); });
+  if (reduction.kind == Product) return reduce(1, [](Vec a, Vec b) { return a * b; });
+  if (reduction.kind == Maximum) return reduce(-kInfinity, [](Vec a, Vec b) { return maximum(a, b); });
+  if (reduction.kind == Minimum) return reduce(kInfinity, [](Vec a, Vec b) { return minimum(a, b); });
+  reduce(0, [](Vec a, Vec b) { return a + b; });
+  if (reduction.kind == Mean) divide_by_counts(stretches, indexed, size, reduction.includes_target);
 }
 
 // Rounds each sum once, in time that does not depend on the target's size.
 template <class T>
 void add_to_few_halves(const IndexedLoop& loop, T* indexed, const T* dense) {
   std::unordered_map<int64_t, float> sums;
-  const auto add = [&](int64_t to, int64_t from, int64_t length = 1) {
-    for (int64_t step = 0; step < length; ++step) {
-      sums.try_emplace(to + step, to_float(indexed[to + step])).first->second += to_float(dense[from + step]);
-    }
-  };
-  if (element_count(loop) > 0) walk(loop, 0, element_count(loop), add, add);
+  walk(loop, 0, element_count(loop), [&](int64_t to, int64_t from) {
+    sums.try_emplace(to, to_float(indexed[to])).first->second += to_float(dense[from]);
+  });
   for (const auto& [offset, sum] : sums) indexed[offset] = from_float<T>(sum);
 }
 
@@ -244,34 +292,48 @@ void add_row_range(const AddRowsParams& params, const RowGroups& groups, int64_t
 }  // namespace
 
 void gather_elements(const IndexedLoop& loop, int64_t element_size, const void* indexed, void* dense) {
-  const auto gather = element_size == 1   ? gather_sized<1>
-                      : element_size == 2 ? gather_sized<2>
-                      : element_size == 4 ? gather_sized<4>
-                      : element_size == 8 ? gather_sized<8>
-                                          : gather_sized<16>;
-  gather(loop, static_cast<const char*>(indexed), static_cast<char*>(dense));
+  const Stretches stretches(loop);
+  const auto* source = static_cast<const char*>(indexed);
+  auto* target = static_cast<char*>(dense);
+  if (constexpr int64_t kLongStretch = 8 * kGrainElements; stretches.length >= kLongStretch) {
+    return walk(stretches.loop, 0, stretches.count(), [&](int64_t from, int64_t to) {
+      parallel_for(stretches.length, kGrainElements, [&](int64_t begin, int64_t end) {
+        std::memcpy(target + ((to + begin) * element_size), source + ((from + begin) * element_size),
+                    (end - begin) * element_size);
+      });
+    });
+  }
+  dispatch_move(element_size, stretches.length, [&](auto move) {
+    parallel_for(stretches.count(), grain_for(stretches.length), [&](int64_t begin, int64_t end) {
+      walk(stretches.loop, begin, end, [=](int64_t from, int64_t to) { move(target, to, source, from); });
+    });
+  });
 }
 
 void scatter_elements(const IndexedLoop& loop, int64_t element_size, void* indexed, int64_t size, const void* dense) {
-  const auto scatter = element_size == 1   ? scatter_sized<1>
-                       : element_size == 2 ? scatter_sized<2>
-                       : element_size == 4 ? scatter_sized<4>
-                       : element_size == 8 ? scatter_sized<8>
-                                           : scatter_sized<16>;
-  scatter(loop, static_cast<char*>(indexed), size, static_cast<const char*>(dense));
+  const Stretches stretches(loop);
+  dispatch_move(element_size, stretches.length, [&](auto move) {
+    walk_to_write(stretches, size, [=](int64_t to, int64_t from) {
+      move(static_cast<char*>(indexed), to, static_cast<const char*>(dense), from);
+    });
+  });
 }
 
-void scatter_add_elements(const IndexedLoop& loop, DType dtype, void* indexed, int64_t size, const void* dense) {
+void reduce_into_elements(const IndexedLoop& loop, ScatterReduction reduction, DType dtype, void* indexed, int64_t size,
+                          const void* dense) {
+  constexpr int64_t kCostOfHashing = 64;
+  const bool only_adds = reduction.kind == ScatterReduction::Kind::Sum && reduction.includes_target;
   dispatch_compute_type(dtype, [&]<class T>(T) {
+    const auto* source = static_cast<const T*>(dense);
     if constexpr (std::is_same_v<T, float>) {
-      add_to_floats(loop, static_cast<float*>(indexed), size, static_cast<const float*>(dense));
-    } else if (constexpr int64_t kCostOfHashing = 64; element_count(loop) * kCostOfHashing < size) {
-      add_to_few_halves(loop, static_cast<T*>(indexed), static_cast<const T*>(dense));
+      reduce_into_floats(loop, reduction, static_cast<float*>(indexed), size, source);
+    } else if (only_adds && element_count(loop) * kCostOfHashing < size) {
+      add_to_few_halves(loop, static_cast<T*>(indexed), source);
     } else {
-      const LocalScratch<float> sums(size);
-      convert(sums.data(), DType::Float32, 1, indexed, dtype, 1, size);
-      add_to_floats(loop, sums.data(), size, static_cast<const T*>(dense));
-      convert(indexed, dtype, 1, sums.data(), DType::Float32, 1, size);
+      const LocalScratch<float> wide(size);
+      convert(wide.data(), DType::Float32, 1, indexed, dtype, 1, size);
+      reduce_into_floats(loop, reduction, wide.data(), size, source);
+      convert(indexed, dtype, 1, wide.data(), DType::Float32, 1, size);
     }
   });
 }

@@ -60,9 +60,17 @@ NPU_KERNEL_API void gather_elements(const IndexedLoop& loop, int64_t element_siz
 // overlap.
 NPU_KERNEL_API void scatter_elements(const IndexedLoop& loop, int64_t element_size, void* indexed, int64_t size,
                                      const void* dense);
-// indexed += dense, in float32 and in the loop's order, on such an operand.
-NPU_KERNEL_API void scatter_add_elements(const IndexedLoop& loop, DType dtype, void* indexed, int64_t size,
-                                         const void* dense);
+
+struct ScatterReduction {
+  enum class Kind : uint8_t { Sum, Mean, Product, Maximum, Minimum };
+
+  Kind kind = Kind::Sum;
+  bool includes_target = true;  // an element that nothing reaches keeps its value either way
+};
+
+// Reduces dense into indexed, in float32 and in the loop's order, on such an operand.
+NPU_KERNEL_API void reduce_into_elements(const IndexedLoop& loop, ScatterReduction reduction, DType dtype,
+                                         void* indexed, int64_t size, const void* dense);
 
 // target[o, index[i], :] += scale * source[o, i, :] on contiguous operands. Each row is summed in float32, in order.
 struct AddRowsParams {

@@ -3,7 +3,7 @@ import random
 
 import pytest
 import torch
-from helpers import COMPUTE_DTYPES, only_native, scattered, to_npu
+from helpers import COMPUTE_DTYPES, launches, only_native, scattered, to_npu
 
 PLAIN = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, *COMPUTE_DTYPES, torch.float64)
 
@@ -95,3 +95,15 @@ def test_resizing_keeps_the_elements_and_views():
     x.resize_(1 << 20)
     view.neg_()
     assert x[:4].tolist() == [0, -1, -2, -3]
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.bfloat16, torch.float32, torch.complex128])
+def test_a_roll_is_one_launch(dtype):
+    rng = random.Random(5)
+    for _ in range(30):
+        x = scattered(torch.randn([rng.choice((1, 4, 19)) for _ in range(rng.randint(1, 3))]).relu().to(dtype), rng)
+        dims = [rng.randrange(-x.dim(), x.dim()) for _ in range(rng.randint(1, 3))]
+        shifts, on_npu = [rng.randint(-25, 25) for _ in dims], to_npu(x)
+        with launches() as counts:
+            result = on_npu.roll(shifts, dims)
+        assert counts["native"] == {"roll": 1} and torch.equal(result.cpu(), x.roll(shifts, dims))

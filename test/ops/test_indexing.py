@@ -179,3 +179,30 @@ def test_a_store_out_of_range_is_an_index_error():
         torch.npu.synchronize()
         with pytest.raises(IndexError, match="index 3 is out of bounds for dimension 0 with size 3"):
             store()
+
+
+@every_dtype
+@pytest.mark.parametrize("reduce", ["sum", "mean", "prod", "amax", "amin"])
+@pytest.mark.parametrize("include_self", [False, True])
+def test_repeated_positions_are_reduced(dtype, reduce, include_self):
+    rng = random.Random(4)
+    cases = [(dim, x, index) for dim, x, _, index in (random_case(rng, dtype) for _ in range(8))]
+    cases += [
+        (0, torch.rand(500, width).to(dtype), torch.randint(500, (900, 1)).expand(-1, width)) for width in (3, 43)
+    ]
+    for dim, x, index in cases:
+        source = (torch.rand(index.shape) + 0.5).to(dtype)
+        source.view(-1)[::97], source.view(-1)[5::101] = torch.nan, -torch.inf
+        expected = x.double().scatter_reduce(dim, index, source.double(), reduce, include_self=include_self)
+        on_npu = to_npu(x), dim, to_npu(index), source.npu(), reduce
+        with only_native():
+            result = torch.scatter_reduce(*on_npu, include_self=include_self)
+        rtol = torch.finfo(dtype).eps * (8 if dtype == torch.float32 else 0.51)
+        torch.testing.assert_close(result.cpu().double(), expected, rtol=rtol, atol=1e-7, equal_nan=True)
+
+
+@pytest.mark.parametrize("width", [2, 4, 5, 64, 65, 140_000])
+def test_rows_of_any_length_are_moved(width):
+    x, index = torch.randn(3, width), torch.tensor([2, 0, 1])
+    assert torch.equal(x.npu().index_select(0, index.npu()).cpu(), x[index])
+    assert torch.equal(x.npu().index_copy_(0, index.npu(), x[index].npu() + 1).cpu(), x + 1)

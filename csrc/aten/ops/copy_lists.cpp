@@ -3,11 +3,13 @@
 #include <ATen/MemoryOverlap.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/cat_ops.h>
+#include <ATen/ops/roll_ops.h>
 #include <torch/library.h>
 
 #include "aten/core/copy.h"
 #include "aten/core/launch.h"
 #include "aten/core/list_items.h"
+#include "aten/core/operands.h"
 #include "aten/library/library.h"
 
 namespace npu::aten {
@@ -19,6 +21,25 @@ using Parts = c10::SmallVector<const Tensor*, 8>;
 void launch_copies(const char* name, c10::ArrayRef<Use> uses, Copies copies) {
   launch(name, uses, [copies = std::move(copies)] { kernels::copy(copies); });
 }
+
+// A view that slides over the tensor: making one for each place through the dispatcher would cost more than a small
+// copy.
+class Window {
+ public:
+  explicit Window(const Tensor& whole)
+      : whole_(whole),
+        view_(at::detail::make_tensor<c10::TensorImpl>(c10::Storage(whole.storage()), whole.key_set(), whole.dtype())) {
+  }
+
+  const Tensor& at(int64_t offset, c10::IntArrayRef sizes) const {
+    view_.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, whole_.strides(), whole_.storage_offset() + offset);
+    return view_;
+  }
+
+ private:
+  const Tensor& whole_;
+  Tensor view_;
+};
 
 struct Concatenation {
   Parts parts;
@@ -57,17 +78,14 @@ std::optional<Concatenation> study(const at::MaterializedITensorListRef& tensors
 }
 
 void concatenate(const Concatenation& whole, const Tensor& result) {
-  // One view that slides along the result: making each through the dispatcher would cost more than a small copy.
-  const Tensor window =
-      at::detail::make_tensor<c10::TensorImpl>(c10::Storage(result.storage()), result.key_set(), result.dtype());
+  const Window window(result);
   c10::SmallVector<Use, 8> uses{writes(result).moved()};
   Copies copies;
   copies.reserve(whole.parts.size());
-  int64_t offset = result.storage_offset();
+  int64_t offset = 0;
   for (const Tensor* part : whole.parts) {
     if (part->numel() == 0) continue;
-    window.unsafeGetTensorImpl()->set_sizes_and_strides(part->sizes(), result.strides(), offset);
-    copies.push_back(plan_copy(window, *part).value());
+    copies.push_back(plan_copy(window.at(offset, part->sizes()), *part).value());
     uses.push_back(reads(*part).moved());
     offset += part->size(whole.dim) * result.stride(whole.dim);
   }
@@ -94,6 +112,41 @@ Tensor& cat_out(const at::ITensorListRef& list, int64_t dim, Tensor& out) {
     library<at::_ops::cat_out>(list, dim, out);
   }
   return out;
+}
+
+// Each rolled dimension cuts the tensor in two.
+Tensor roll(const Tensor& self, c10::IntArrayRef shifts, c10::IntArrayRef dims) {
+  const auto is_valid = [&](int64_t dim) { return wrap_dim(dim, self).has_value(); };
+  if (self.numel() == 0 || self.dim() == 0 || self.dim() > kernels::kMaxLoopDims || dims.empty() ||
+      shifts.size() != dims.size() || !std::ranges::all_of(dims, is_valid) || self.is_neg() || self.is_conj() ||
+      self.suggest_memory_format() != c10::MemoryFormat::Contiguous) {
+    return library<at::_ops::roll>(self, shifts, dims);
+  }
+  c10::DimVector steps(self.dim(), 0);
+  for (size_t index = 0; index < dims.size(); ++index) {
+    const int64_t dim = wrap_dim(dims[index], self).value_or(0);
+    steps[dim] = (steps[dim] + (shifts[index] % self.size(dim)) + self.size(dim)) % self.size(dim);
+  }
+  Tensor result = empty(self.sizes(), self.scalar_type(), self.device());
+  const Window source(self);
+  const Window target(result);
+  Copies copies;
+  for (int wrapped = 0; wrapped < (1 << self.dim()); ++wrapped) {
+    c10::DimVector sizes;
+    int64_t from = 0;
+    int64_t to = 0;
+    for (int64_t dim = 0; dim < self.dim(); ++dim) {
+      const bool wraps = ((wrapped >> dim) & 1) != 0;
+      const int64_t kept = self.size(dim) - steps[dim];
+      sizes.push_back(wraps ? steps[dim] : kept);
+      from += wraps ? kept * self.stride(dim) : 0;
+      to += wraps ? 0 : steps[dim] * result.stride(dim);
+    }
+    if (std::ranges::count(sizes, 0) == 0)
+      copies.push_back(plan_copy(target.at(to, sizes), source.at(from, sizes)).value());
+  }
+  launch_copies("roll", {reads(self).moved(), writes(result).moved()}, std::move(copies));
+  return result;
 }
 
 void foreach_copy(at::TensorList targets, at::TensorList sources, bool non_blocking) {
@@ -139,6 +192,7 @@ void foreach_zero(at::TensorList targets) {
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   m.impl("cat", cat);
   m.impl("cat.out", cat_out);
+  m.impl("roll", roll);
   m.impl("_foreach_copy_", foreach_copy);
   m.impl("_foreach_zero_", foreach_zero);
 }

@@ -7,6 +7,7 @@
 #include <ATen/ops/index_copy_ops.h>
 #include <ATen/ops/scatter_add_ops.h>
 #include <ATen/ops/scatter_ops.h>
+#include <ATen/ops/scatter_reduce_ops.h>
 #include <torch/library.h>
 
 #include "aten/core/operands.h"
@@ -74,11 +75,17 @@ Tensor index_add(const Tensor& self, int64_t dim, const Tensor& index, const Ten
   return index_add_in_place(result, dim, index, source, alpha);
 }
 
-// Stores or adds `source`, which has at least the loop's sizes. False if the library path must serve.
-bool try_scatter(const char* name, const Tensor& target, LoopBuilder& builder, const Tensor& source, bool adds) {
+using OptionalReduction = std::optional<kernels::ScatterReduction>;
+
+OptionalReduction sum_if(bool adds) { return adds ? OptionalReduction(std::in_place) : std::nullopt; }
+
+// Stores or reduces `source`, which has at least the loop's sizes. False if the library path must serve.
+bool try_scatter(const char* name, const Tensor& target, LoopBuilder& builder, const Tensor& source,
+                 OptionalReduction reduction) {
+  const bool reduces = reduction.has_value();
   const auto is_apart = [&](const Tensor* other) { return !target.is_alias_of(*other) && other->numel() > 0; };
   if (source.device() != target.device() || source.dtype() != target.dtype() || !kernel_type(target.scalar_type()) ||
-      (adds && !is_compute_type(target.scalar_type())) || target.numel() == 0 ||
+      (reduces && !is_compute_type(target.scalar_type())) || target.numel() == 0 ||
       !target.is_non_overlapping_and_dense() || target.is_neg() || source.is_neg() || !is_apart(&source) ||
       !std::ranges::all_of(builder.indices(), is_apart)) {
     return false;
@@ -86,28 +93,56 @@ bool try_scatter(const char* name, const Tensor& target, LoopBuilder& builder, c
   const kernels::IndexedLoop* loop = builder.finish(source);
   if (loop == nullptr) return false;
   const Use read = source.sizes() == builder.sizes() ? reads(source) : reads(source).partly();
-  c10::SmallVector<Use, 2 + kernels::IndexedLoop::kMaxIndices> uses{
-      adds ? updates(target).partly() : writes(target).partly().moved(), adds ? read : read.moved()};
+  const Use write = (reduces && reduction->includes_target ? updates(target) : writes(target)).partly();
+  c10::SmallVector<Use, 2 + kernels::IndexedLoop::kMaxIndices> uses{reduces ? write : write.moved(),
+                                                                    reduces ? read : read.moved()};
   for (const Tensor* index : builder.indices()) uses.push_back(reads(*index));
   launch(name, uses,
-         [loop = *loop, adds, dtype = dtype_of(target), to = output_data(target), size = target.numel(),
+         [loop = *loop, reduction, dtype = dtype_of(target), to = output_data(target), size = target.numel(),
           from = input_data(source)] {
-           adds ? kernels::scatter_add_elements(loop, dtype, to, size, from)
-                : kernels::scatter_elements(loop, kernels::size_of(dtype), to, size, from);
+           reduction ? kernels::reduce_into_elements(loop, *reduction, dtype, to, size, from)
+                     : kernels::scatter_elements(loop, kernels::size_of(dtype), to, size, from);
          });
   return true;
 }
 
-template <class Op, bool kAdds>
-Tensor& scatter_in_place(Tensor& self, int64_t given_dim, const Tensor& index, const Tensor& source) {
+bool try_scatter_along(const char* name, const Tensor& self, int64_t given_dim, const Tensor& index,
+                       const Tensor& source, OptionalReduction reduction) {
   const std::optional<int64_t> dim = wrap_dim(given_dim, self);
-  if (dim && fits_inside(index, self, *dim) && fits_inside(index, source, -1)) {
-    LoopBuilder builder(self);
-    builder.add_elementwise_index(index, *dim);
-    if (try_scatter(name_of<Op>(), self, builder, source, kAdds)) return self;
-  }
-  library<Op>(self, given_dim, index, source);
+  if (!dim || !fits_inside(index, self, *dim) || !fits_inside(index, source, -1)) return false;
+  LoopBuilder builder(self);
+  builder.add_elementwise_index(index, *dim);
+  return try_scatter(name, self, builder, source, reduction);
+}
+
+template <class Op, bool kAdds>
+Tensor& scatter_in_place(Tensor& self, int64_t dim, const Tensor& index, const Tensor& source) {
+  if (!try_scatter_along(name_of<Op>(), self, dim, index, source, sum_if(kAdds))) library<Op>(self, dim, index, source);
   return self;
+}
+
+OptionalReduction reduction_named(std::string_view name, bool includes_target) {
+  using enum kernels::ScatterReduction::Kind;
+  for (const auto& [known, kind] :
+       {std::pair("sum", Sum), {"mean", Mean}, {"prod", Product}, {"amax", Maximum}, {"amin", Minimum}}) {
+    if (name == known) return kernels::ScatterReduction{kind, includes_target};
+  }
+  return std::nullopt;
+}
+
+Tensor& scatter_reduce_in_place(Tensor& self, int64_t dim, const Tensor& index, const Tensor& source,
+                                std::string_view name, bool includes_self) {
+  const OptionalReduction reduction = reduction_named(name, includes_self);
+  if (!reduction || !try_scatter_along("scatter_reduce_", self, dim, index, source, reduction)) {
+    library<at::_ops::scatter_reduce__two>(self, dim, index, source, name, includes_self);
+  }
+  return self;
+}
+
+Tensor scatter_reduce(const Tensor& self, int64_t dim, const Tensor& index, const Tensor& source, std::string_view name,
+                      bool includes_self) {
+  Tensor result = contiguous_copy(self, self.scalar_type());
+  return scatter_reduce_in_place(result, dim, index, source, name, includes_self);
 }
 
 Tensor scatter_value(const Tensor& self, int64_t dim, const Tensor& index, const c10::Scalar& value) {
@@ -129,14 +164,9 @@ Tensor scatter_add(const Tensor& self, int64_t dim, const Tensor& index, const T
 // As on the CPU, these two raise IndexError, if they run on their caller.
 bool try_put(const char* name, const Tensor& target, LoopBuilder& builder, const Tensor& source, bool adds) {
   try {
-    return try_scatter(name, target, builder, source, adds);
-  } catch (const std::runtime_error& error) {
-    try {
-      std::rethrow_if_nested(error);
-    } catch (const std::out_of_range&) {
-      TORCH_CHECK_INDEX(false, error.what());
-    }
-    throw;
+    return try_scatter(name, target, builder, source, sum_if(adds));
+  } catch (const driver::IndexFailure& error) {
+    TORCH_CHECK_INDEX(false, error.what());
   }
 }
 
@@ -171,6 +201,8 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   m.impl("scatter.value", scatter_value);
   m.impl("scatter_add", scatter_add);
   m.impl("scatter_add_", scatter_in_place<at::_ops::scatter_add_, true>);
+  m.impl("scatter_reduce.two", scatter_reduce);
+  m.impl("scatter_reduce_.two", scatter_reduce_in_place);
 }
 
 }  // namespace

@@ -57,7 +57,7 @@ TEST(Indexing, SumsRowsThatShareAnIndex) {
       for (int64_t i = 0; i < source.size(); ++i) expected[indexed_offset(indices, bound, width, i)] += source[i];
       const IndexedLoop loop = rows_loop(indices, bound, width);
       Buffer scattered = target;  // NOLINT(performance-unnecessary-copy-initialization): written through data()
-      scatter_add_elements(loop, dtype, scattered.data(), scattered.size(), source.data());
+      reduce_into_elements(loop, {}, dtype, scattered.data(), scattered.size(), source.data());
       EXPECT_TRUE(is_close(scattered, expected));
       add_rows({dtype, target.data(), source.data(), loop.indices[0], kOuter, kCount, width});
       EXPECT_TRUE(is_close(target, expected));

@@ -1,6 +1,6 @@
 #pragma once
 
-// Between arrays of bool and lane masks. Only files in csrc/kernels may include this.
+// Between lanes and arrays of bool or of integers. Only files in csrc/kernels may include this.
 
 #include "kernels/simd.h"
 
@@ -43,6 +43,12 @@ NPU_INLINE void store_low_bytes(void* target, BitsVec x, int64_t count) {
 // Writes 1 or 0 for each of the first `count` lanes.
 NPU_INLINE void store_flags(uint8_t* target, IntVec mask, int64_t count) {
   store_low_bytes(target, (BitsVec)mask & 1U, count);
+}
+
+NPU_INLINE void store_longs(int64_t* target, IntVec x, int64_t count) {
+  using LongVec = int64_t __attribute__((vector_size(kLanes * 8)));
+  const LongVec wide = __builtin_convertvector(x, LongVec);
+  std::memcpy(target, &wide, count * sizeof(int64_t));
 }
 
 }  // namespace npu::kernels

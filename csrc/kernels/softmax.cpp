@@ -70,16 +70,22 @@ template <class Walk, class In, class Out>
   const auto shifted = [=](int64_t offset, int64_t step, auto lanes) {
     return (Walk::kCopiesInput ? scratch[step] : load(input + offset, lanes)) - peak;
   };
+  // The other passes wait for memory and this one for arithmetic, so it fetches for them.
+  const auto exponential = [=](int64_t offset, int64_t step, auto lanes) {
+    if (!Walk::kCopiesInput) {
+      __builtin_prefetch(input + walk.length + offset, 0, 2);
+      __builtin_prefetch(output + offset, 0, 2);
+    }
+    return coarse_exp(shifted(offset, step, lanes));
+  };
   if (kind == SoftmaxKind::Log) {
-    const Vec log_sum = log(sum_steps(
-        walk, [=](int64_t offset, int64_t step, auto lanes) { return coarse_exp(shifted(offset, step, lanes)); }));
+    const Vec log_sum = log(sum_steps(walk, exponential));
     return for_each_step(walk, [=](int64_t offset, int64_t step, auto lanes) {
       store(output + offset, shifted(offset, step, lanes) - log_sum, lanes);
     });
   }
-  const Vec sum = sum_steps(walk, [=](int64_t offset, int64_t step, auto lanes) {
-    return scratch[step] = coarse_exp(shifted(offset, step, lanes));
-  });
+  const Vec sum = sum_steps(
+      walk, [=](int64_t offset, int64_t step, auto lanes) { return scratch[step] = exponential(offset, step, lanes); });
   const Vec scale = sum == 0.0F ? Vec{} : 1.0F / sum;
   for_each_step(
       walk, [=](int64_t offset, int64_t step, auto lanes) { store(output + offset, scratch[step] * scale, lanes); });

@@ -80,6 +80,16 @@ template <class T>
   }
 }
 
+// The same where a row is one channel of `channels`.
+template <class T>
+[[gnu::flatten]] void apply_to_planes(AffineData<T> data, int64_t begin, int64_t end, int64_t width, int64_t channels,
+                                      Affine<const float*> map) {
+  for (int64_t row = begin, c = begin % channels; row < end; ++row, c = c + 1 < channels ? c + 1 : 0) {
+    const Affine<Vec> wide{splat(map.centre[c]), splat(map.slope[c]), splat(map.offset[c]), splat(map.grad_scale[c])};
+    apply_to_stretch(data, row * width, width, [=](int64_t, auto) { return wide; });
+  }
+}
+
 // Goes through the data in memory order.
 template <class T>
 void apply_table(AffineData<T> data, const ChannelNormShape& shape, const AffineTable& table) {
@@ -92,10 +102,8 @@ void apply_table(AffineData<T> data, const ChannelNormShape& shape, const Affine
       const int64_t last = std::min(end, (sample + 1) * rows);
       if (shape.channels_last) {
         apply_to_rows(data, first, last, width, map);
-        continue;
-      }
-      for (int64_t row = first, c = first % shape.channels; row < last; ++row, c = c + 1 < shape.channels ? c + 1 : 0) {
-        apply_to_runs(data, row * width, {width}, {map.centre[c], map.slope[c], map.offset[c], map.grad_scale[c]});
+      } else {
+        apply_to_planes(data, first, last, width, shape.channels, map);
       }
     }
   });

@@ -7,12 +7,32 @@ namespace norm {
 namespace {
 
 template <class T>
-[[gnu::flatten]] void normalise_row(const T* input, T* output, int64_t width, float mean, float rstd,
-                                    const float* weight, const float* bias) {
+void normalise_row(const T* input, T* output, int64_t width, float mean, float rstd, const float* weight,
+                   const float* bias) {
   for_each_vector(width, [=](int64_t index, auto lanes) {
     const Vec normal = (load(input + index, lanes) - mean) * rstd;
     store(output + index, (normal * load(weight + index, lanes)) + load(bias + index, lanes), lanes);
   });
+}
+
+// A row's statistics end in a long chain of dependent steps, which overlaps with the next row's in a batch.
+template <class T>
+[[gnu::flatten]] void normalise_batch(const NormForward& params, const T* input, int64_t first, int64_t last,
+                                      int64_t width, const float* weight, const float* bias) {
+  for (int64_t row = first; row < last; ++row) {
+    if (params.mean == nullptr) {
+      const double squares = sum_deviations(input + (row * width), {width}, 0).second;
+      params.rstd[row] = reciprocal_deviation(squares / static_cast<double>(width), params.epsilon);
+    } else {
+      const Moments moments = moments_of(input + (row * width), {width});
+      params.mean[row] = static_cast<float>(moments.mean);
+      params.rstd[row] = reciprocal_deviation(moments.variance, params.epsilon);
+    }
+  }
+  for (int64_t row = first; row < last; ++row) {
+    normalise_row(input + (row * width), static_cast<T*>(params.output) + (row * width), width,
+                  params.mean == nullptr ? 0 : params.mean[row], params.rstd[row], weight, bias);
+  }
 }
 
 template <class T>
@@ -32,7 +52,6 @@ void forward(const NormForward& params, int64_t rows, int64_t width, const RowNo
                    [](float each) { return each + 1; });
   }
   const FloatParameter bias(params.bias, width, -0.0F);  // adding it keeps the sign of a zero
-  // A row's statistics end in a long chain of dependent steps, which overlaps with the next row's in a batch.
   const int64_t batch = std::clamp<int64_t>(2048 / width, 1, 8);
   parallel_for(rows, grain_for(width), [&](int64_t begin, int64_t end) {
     const T* input = static_cast<const T*>(extras.addend == nullptr ? params.input : extras.sum);
@@ -42,20 +61,7 @@ void forward(const NormForward& params, int64_t rows, int64_t width, const RowNo
         add_elements(static_cast<const T*>(params.input), static_cast<const T*>(extras.addend),
                      static_cast<T*>(extras.sum), first * width, last * width);
       }
-      for (int64_t row = first; row < last; ++row) {
-        if (params.mean == nullptr) {
-          const double squares = sum_deviations(input + (row * width), {width}, 0).second;
-          params.rstd[row] = reciprocal_deviation(squares / static_cast<double>(width), params.epsilon);
-        } else {
-          const Moments moments = moments_of(input + (row * width), {width});
-          params.mean[row] = static_cast<float>(moments.mean);
-          params.rstd[row] = reciprocal_deviation(moments.variance, params.epsilon);
-        }
-      }
-      for (int64_t row = first; row < last; ++row) {
-        normalise_row(input + (row * width), static_cast<T*>(params.output) + (row * width), width,
-                      params.mean == nullptr ? 0 : params.mean[row], params.rstd[row], weight, bias.data());
-      }
+      normalise_batch(params, input, first, last, width, weight, bias.data());
     }
   });
 }

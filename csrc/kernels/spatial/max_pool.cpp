@@ -7,6 +7,7 @@
 
 #include "kernels/parallel.h"
 #include "kernels/scratch.h"
+#include "kernels/simd_bytes.h"
 #include "kernels/spatial/stencil.h"
 
 namespace npu::kernels {
@@ -80,23 +81,54 @@ bool may_hold_nan(const float* input, int64_t pixels, int64_t pitch) {
   return std::isnan(sum);
 }
 
-// One output pixel, with the channels in the lanes. `taps` are the input's pixels.
+// `kVectors` of one output pixel's channels. `taps` are the input's pixels. Without `kNaNs` it is quicker, and returns
+// false if there may have been one.
+template <int64_t kVectors, bool kNaNs, class T>
+bool pool_vectors(const T* input, std::span<const int64_t> taps, int64_t corner, int64_t channels, auto lanes,
+                  T* output, int64_t* indices) {
+  Vec best[kVectors];
+  IntVec where[kVectors];
+  Vec sum{};
+#pragma GCC unroll 4
+  for (int64_t each = 0; each < kVectors; ++each) {
+    best[each] = splat(-kInfinity);
+    where[each] = IntVec{} + static_cast<int32_t>(corner);
+  }
+  for (const int64_t tap : taps) {
+    Vec tap_sum = splat(-0.0F);
+#pragma GCC unroll 4
+    for (int64_t each = 0; each < kVectors; ++each) {
+      const Vec x = load(input + (tap * channels) + (each * kLanes), lanes);
+      const IntVec wins = kNaNs ? (x > best[each]) | is_nan(x) : x > best[each];
+      where[each] = wins ? IntVec{} + static_cast<int32_t>(tap) : where[each];
+      best[each] = kNaNs ? (wins ? x : best[each]) : max(x, best[each]);
+      tap_sum += x;
+    }
+    sum += tap_sum;
+  }
+#pragma GCC unroll 4
+  for (int64_t each = 0; each < kVectors; ++each) {
+    store(output + (each * kLanes), best[each], lanes);
+    store_longs(indices + (each * kLanes), where[each], lanes);
+  }
+  return kNaNs || !std::isnan(reduce_sum(sum));
+}
+
+// One output pixel, with the channels in the lanes.
 template <class T>
 [[gnu::flatten]] void pool_pixel(const T* input, std::span<const int64_t> taps, int64_t corner, int64_t channels,
                                  T* output, int64_t* indices) {
-  using Longs = int64_t __attribute__((vector_size(kLanes * 8)));
-  for_each_overlapping_vector(channels, [=](int64_t channel, auto lanes) {
-    Vec best = splat(-kInfinity);
-    IntVec where = IntVec{} + static_cast<int32_t>(corner);
-    for (const int64_t tap : taps) {
-      const Vec x = load(input + (tap * channels) + channel, lanes);
-      const IntVec wins = (x > best) | is_nan(x);
-      where = wins ? IntVec{} + static_cast<int32_t>(tap) : where;
-      best = wins ? x : best;
-    }
-    store(output + channel, best, lanes);
-    const Longs wide = __builtin_convertvector(where, Longs);
-    std::memcpy(indices + channel, &wide, lanes * sizeof(int64_t));
+  constexpr int64_t kVectors = 4;
+  int64_t done = 0;
+  while (done + (kVectors * kLanes) <= channels &&
+         pool_vectors<kVectors, false>(input + done, taps, corner, channels, kWholeVector, output + done,
+                                       indices + done)) {
+    done += kVectors * kLanes;
+  }
+  if (done == channels) return;
+  done = std::clamp<int64_t>(channels - kLanes, 0, done);  // so that the last vector is whole
+  for_each_overlapping_vector(channels - done, [=](int64_t at, auto lanes) {
+    pool_vectors<1, true>(input + done + at, taps, corner, channels, lanes, output + done + at, indices + done + at);
   });
 }
 

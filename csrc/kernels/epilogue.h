@@ -25,6 +25,10 @@ struct Epilogue {
   // A row is a plane, or with planes of one element, a pixel's channels.
   int64_t row_length() const { return plane > 1 ? plane : channels; }
 
+  const void* residual_at(const void* element) const {
+    return static_cast<const char*>(residual) + (static_cast<const char*>(element) - static_cast<const char*>(result));
+  }
+
   // To parts of `rows` successive rows, each `columns` long, from the element at `corner`.
   void apply(void* corner, int64_t rows, int64_t columns) const;
   void apply_to_all(int64_t elements) const;

@@ -17,6 +17,8 @@ namespace {
 
 std::atomic<int> requested_threads{0};
 thread_local bool inside_task = false;
+thread_local int64_t task_step = 1;  // from this thread's task to its next, if all threads keep pace
+thread_local std::optional<std::pair<int64_t, Share>> next_task;
 
 // The caller claims tasks from the front and helpers from the back. So it never waits for a helper that has not woken
 // yet, and consecutive kernels tend to touch the same data on the same core.
@@ -103,6 +105,7 @@ class Team {
     if (Job* job = posted_) {
       const FloatMode own;
       job->mode.adopt();
+      task_step = 1 - threads_;
       while (job->claim()) job->run(job->back.fetch_sub(1, std::memory_order_relaxed) - 1);
       own.adopt();
       posted_ = nullptr;
@@ -144,6 +147,8 @@ int thread_count() {
   return requested > 0 ? std::min(requested, available) : available;
 }
 
+int threads_at_hand() { return inside_task ? 1 : thread_count(); }
+
 void run_tasks(int64_t count, void (*task)(const void*, int64_t), const void* context) {
   if (count == 1) return task(context, 0);
   const int threads = thread_count();
@@ -158,21 +163,30 @@ void run_tasks(int64_t count, void (*task)(const void*, int64_t), const void* co
 
 void run_tapered(int64_t count, int64_t most_parts, void (*task)(const void*, int64_t, Share), const void* context) {
   constexpr int64_t kMostParts = 4;
-  const int64_t threads = inside_task ? 1 : thread_count();
+  const int64_t threads = threads_at_hand();
   const int64_t parts = threads == 1 ? 1 : std::clamp<int64_t>(most_parts, 1, kMostParts);
   // The last to be claimed are those where the caller meets the helpers.
   const int64_t divided = std::min(count, threads);
   const int64_t first = std::clamp<int64_t>((count / threads) - 1, 0, count - divided);
-  parallel_tasks(count + (divided * (parts - 1)), [&](int64_t index) {
+  const int64_t calls = count + (divided * (parts - 1));
+  const auto call_at = [&](int64_t index) {
     const int64_t inside = std::clamp<int64_t>(index - first, 0, divided * parts);
     const bool is_divided = index >= first && inside < divided * parts;
-    task(context, index - inside + (inside / parts), is_divided ? Share{inside % parts, parts} : Share{0, 1});
+    return std::pair{index - inside + (inside / parts), is_divided ? Share{inside % parts, parts} : Share{0, 1}};
+  };
+  parallel_tasks(calls, [&](int64_t index) {
+    const int64_t next = index + (threads == 1 ? 1 : task_step);
+    next_task = next >= 0 && next < calls ? std::optional(call_at(next)) : std::nullopt;
+    const auto [whole, share] = call_at(index);
+    task(context, whole, share);
   });
 }
 
+std::optional<std::pair<int64_t, Share>> likely_next_task() { return next_task; }
+
 void run_ranges(int64_t size, int64_t grain, void (*range)(const void*, int64_t, int64_t), const void* context) {
   if (size <= 0) return;
-  if (size < 2 * grain) return range(context, 0, size);
+  if (size < 2 * grain || inside_task) return range(context, 0, size);
   // Several ranges a thread, because the host's Python thread competes for the same cores.
   constexpr int64_t kRangesPerThread = 4;
   grain = std::max<int64_t>(grain, 1);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <optional>
 #include <utility>
 
 #include "kernels/types.h"
@@ -10,6 +11,8 @@ namespace npu::kernels {
 // Sizes the one oneTBB arena that all streams and devices share. Starts no thread.
 NPU_KERNEL_API void set_thread_count(int count);
 NPU_KERNEL_API int thread_count();
+// The same, but one inside a task.
+int threads_at_hand();
 
 // One of a task's equal parts.
 struct Share {
@@ -47,6 +50,9 @@ void parallel_tapered(int64_t count, int64_t most_parts, const Body& body) {
   };
   run_tapered(count, most_parts, task, &body);
 }
+
+// Inside a body of parallel_tapered, at its start: the call that this thread will probably make next, if any.
+std::optional<std::pair<int64_t, Share>> likely_next_task();
 
 // Calls `body(begin, end)` on ranges that cover [0, size), each about `grain` long or longer. The ranges depend on the
 // thread count, so a sum that must repeat bit for bit cuts its own and uses parallel_tasks.

@@ -3,20 +3,14 @@
 #include <algorithm>
 
 #include "kernels/epilogue.h"
+#include "kernels/gemm/panel_product.h"
 #include "kernels/gemm/strategies.h"
 
 namespace npu::kernels {
 namespace {
 
-// How a is walked: in groups of rows, each fetched while the one before is multiplied, over blocks of depth.
-struct Walk {
-  int64_t group_rows;
-  int64_t depth_words;
-};
-
-// Contiguous rows are long runs of memory when the blocks are deep, and contiguous columns when the groups are tall.
-constexpr Walk kWalkAlongRows{48, 768};
-constexpr Walk kWalkAlongColumns{96, 256};
+// a is walked in groups of rows, each fetched while the one before is multiplied.
+constexpr int64_t kGroupRows = 48;
 
 // Rows whose partial sums are kept between blocks of depth. Each such band packs b anew.
 constexpr int64_t kBandRows = 1056;
@@ -43,34 +37,40 @@ bool sums_are_result(const GemmParams& params, Word word) {
   const Matrix& addend = params.addend;
   const bool adds_bias = word == Word::Float && params.beta == 1 && addend.dtype == DType::Float32 &&
                          addend.row_stride == 0 && addend.column_stride == 1 && addend.data != params.out.data;
-  return params.out.dtype == DType::Float32 && params.out.column_stride == 1 &&
-         (kTilesMaskColumns || params.n % kLanes == 0) && params.alpha == 1 &&
+  return params.out.dtype == DType::Float32 && params.out.column_stride == 1 && params.alpha == 1 &&
          params.activation == GemmActivation::None && (adds_nothing(params) || adds_bias);
+}
+
+// Rows of a that are transposed on the way are packed a group at a time, and must not crowd the cache.
+int64_t deepest_block(const GemmParams& params) { return params.a.column_stride == 1 ? 768 : 256; }
+
+// At most `most` of the `remaining` rows, leaving no very low tile behind.
+constexpr int64_t next_rows(int64_t remaining, int64_t most) {
+  return remaining <= most ? remaining : most - kTileRows + next_tile_rows(remaining - most + kTileRows);
 }
 
 class BlockedProduct {
  public:
-  BlockedProduct(const GemmParams& params, const float* panels)
-      : params_(params),
-        panels_(panels),
-        word_(word_for(params.a.dtype, params.b.dtype)),
-        by_rows_(params.a.column_stride == 1),
-        walk_(by_rows_ ? kWalkAlongRows : kWalkAlongColumns),
-        words_(even_piece(words_in(params.k, word_), walk_.depth_words, kLanes)),
+  BlockedProduct(const BlockedPiece& piece, const BlockedPiece& next)
+      : params_(piece.params),
+        panels_(piece.panels),
+        is_of_tall_(piece.is_of_tall),
+        next_(next),
+        word_(word_for(params_.a.dtype, params_.b.dtype)),
+        words_(even_piece(words_in(params_.k, word_), deepest_block(params_), kLanes)),
         depth_(word_ == Word::Float ? words_ : 2 * words_),
-        columns_(even_piece(params.n, widest_block(), kTileColumns)),
-        left_stride_(by_rows_ ? spread_stride(words_) : round_up(std::min(params.m, walk_.group_rows), kLanes)),
-        left_in_place_(holds_words(params.a, params.k, word_)),
-        sums_in_place_(sums_are_result(params, word_)),
-        finishes_tiles_(params.out.column_stride == 1),
-        keeps_sums_(!sums_in_place_ && depth_ < params.k),
-        band_(keeps_sums_ ? even_piece(params.m, kBandRows, walk_.group_rows) : params.m) {}
+        columns_(block_columns(params_.n)),
+        left_in_place_(holds_words(params_.a, params_.k, word_)),
+        sums_in_place_(sums_are_result(params_, word_)),
+        keeps_sums_(!sums_in_place_ && depth_ < params_.k),
+        band_(keeps_sums_ ? even_piece(params_.m, kBandRows, kGroupRows) : params_.m),
+        step_rows_(choose_step()) {}
 
   void run() {
-    const int64_t group = std::min(params_.m, walk_.group_rows);
     const int64_t right_size = panels_ != nullptr ? 0 : words_ * columns_;
-    const int64_t left_size = round_up(left_stride_ * (by_rows_ ? kTileRows : words_), 16);
-    Workspace workspace(right_size + left_size + (sums_in_place_ ? 0 : (keeps_sums_ ? band_ : group) * columns_));
+    const int64_t left_size = left_in_place_ ? 0 : std::min(params_.m, step_rows_) * spread_stride(words_);
+    const int64_t sums_rows = keeps_sums_ ? band_ : std::min(params_.m, step_rows_);
+    Workspace workspace(right_size + left_size + (sums_in_place_ ? 0 : sums_rows * columns_));
     right_ = workspace.data();
     left_ = right_ + right_size;
     sums_ = left_ + left_size;
@@ -90,127 +90,138 @@ class BlockedProduct {
   };
 
   // With few rows, the wait for the first block counts, so it is a small one.
-  int64_t widest_block() const {
-    const int64_t words = panels_ != nullptr && params_.m <= 256 ? block_words() / 4 : block_words();
-    return words / words_ / kTileColumns * kTileColumns;
+  int64_t block_columns(int64_t columns) const {
+    const int64_t words = params_.m <= 256 ? block_words() / (panels_ != nullptr ? 4 : 2) : block_words();
+    return even_piece(columns, words / words_ / kTileColumns * kTileColumns, kTileColumns);
+  }
+
+  // The rows that are packed, multiplied and finished at a time: few enough to stay in the L1 cache from one to the
+  // next, unless they are transposed on the way in or out.
+  int64_t choose_step() const {
+    if (params_.a.column_stride != 1 || params_.out.column_stride != 1) return kGroupRows;
+    if (left_in_place_ && sums_in_place_ && params_.epilogue == nullptr) return kGroupRows;
+    const int64_t floats = columns_ + (left_in_place_ ? 0 : words_);
+    return std::min(round_up(ceil_div(kEpilogueBatch, floats), kTileRows), kGroupRows);
   }
 
   void multiply_block(const Block& block) {
     if (panels_ == nullptr)
       pack_panels(params_.b.from(block.first, block.column), block.depth, block.columns, word_, right_);
-    for (int64_t row = 0; row < block.rows; row += walk_.group_rows) {
-      Block group = block;
-      group.row += row;
-      group.rows = std::min(walk_.group_rows, block.rows - row);
-      const int64_t later_rows = block.rows - row - group.rows;
-      const int64_t steps = ceil_div(group.rows, kTileRows) * ceil_div(block.columns, kTileColumns) *
-                            ceil_div(words_in(block.depth, word_), kLookaheadDepth);
-      const bool looks_ahead = block.depth >= 4 * kLookaheadDepth;
-      // The last whole group fetches the next block of b, and the others the next group of a.
-      Lookahead next;
-      if (looks_ahead && later_rows < walk_.group_rows / 2 && (row == 0 || group.rows >= walk_.group_rows / 2)) {
-        next = block_after(block, steps);
-      } else if (looks_ahead && later_rows > 0) {
-        next = {params_.a.from(group.row + group.rows, block.first), std::min(walk_.group_rows, later_rows),
-                block.depth, steps};
+    const int64_t words = words_in(block.depth, word_);
+    const bool looks_ahead = words >= 2 * kLookaheadDepth;
+    // Beside narrow tiles, fetching long rows by hand costs more than the hardware's prefetcher misses.
+    const bool fetches_rows =
+        kLanes > 8 || params_.a.column_stride != 1 || (is_of_tall_ && block.column == 0 && words <= 512);
+    const int64_t group = even_piece(block.rows, kGroupRows, kTileRows);
+    Lookahead next_block;
+    bool fetches_block = false;
+    for (int64_t row = 0, rows = 0; row < block.rows; row += rows) {
+      rows = next_rows(block.rows - row, group);
+      const int64_t later_rows = block.rows - row - rows;
+      // The last rows fetch the next block of b, and the others the next group of a.
+      Lookahead next_group;
+      if (looks_ahead && !fetches_block && later_rows <= (fetches_rows ? 0 : 2 * kGroupRows)) {
+        next_block = block_after(block, lookahead_steps(block.rows - row, block.columns, words));
+        fetches_block = true;
+      } else if (looks_ahead && !fetches_block && fetches_rows) {
+        next_group = {params_.a.from(block.row + row + rows, block.first), std::min(group, later_rows), block.depth,
+                      lookahead_steps(rows, block.columns, words)};
       }
-      multiply_group(group, sums_ + (keeps_sums_ ? row * columns_ : 0), looks_ahead ? &next : nullptr);
+      Lookahead* lookahead = fetches_block ? &next_block : &next_group;
+      for (int64_t done = 0, height = 0; done < rows; done += height) {
+        height = next_rows(rows - done, step_rows_);
+        multiply_rows({block.row + row + done, height, block.column, block.columns, block.first, block.depth},
+                      sums_ + (keeps_sums_ ? (row + done) * columns_ : 0), looks_ahead ? lookahead : nullptr);
+      }
     }
   }
 
   Lookahead block_after(const Block& block, int64_t steps) const {
-    const bool goes_deeper = block.first + block.depth < params_.k;
-    const int64_t first = goes_deeper ? block.first + block.depth : 0;
-    const int64_t column = goes_deeper ? block.column : block.column + block.columns;
+    const BlockedPiece own{params_, panels_};
+    const int64_t first = block.first + block.depth;
+    const int64_t column = block.column + block.columns;
+    if (first < params_.k) return fetch(own, first, block.column, block.columns, steps);
+    if (column < params_.n) return fetch(own, 0, column, std::min(columns_, params_.n - column), steps);
+    if (next_.params.n == 0) return {};
+    if (next_.params.b.data == params_.b.data && next_.panels == panels_) {
+      return {next_.params.a, std::min(next_.params.m, kGroupRows), std::min(depth_, params_.k), steps};
+    }
+    return fetch(next_, 0, 0, std::min(block_columns(next_.params.n), next_.params.n), steps);
+  }
+
+  Lookahead fetch(const BlockedPiece& piece, int64_t first, int64_t column, int64_t columns, int64_t steps) const {
     const int64_t depth = std::min(depth_, params_.k - first);
-    const int64_t columns = std::min(columns_, params_.n - column);
-    if (panels_ == nullptr) return {params_.b.from(first, column), depth, columns, steps};
-    if (columns <= 0) return {};
-    return {Matrix{panel_at(first, column), DType::Float32, words_in(params_.k, word_) * kTileColumns},
+    if (piece.panels == nullptr) return {piece.params.b.from(first, column), depth, columns, steps};
+    return {Matrix{panel_at(piece.panels, first, column), DType::Float32, words_in(params_.k, word_) * kTileColumns},
             ceil_div(columns, kTileColumns), words_in(depth, word_) * kTileColumns, steps};
   }
 
-  const float* panel_at(int64_t first, int64_t column) const {
-    return panels_ + (column * words_in(params_.k, word_)) + (words_in(first, word_) * kTileColumns);
+  const float* panel_at(const float* panels, int64_t first, int64_t column) const {
+    return panels + (column * words_in(params_.k, word_)) + (words_in(first, word_) * kTileColumns);
   }
 
-  void multiply_group(const Block& group, float* sums, Lookahead* lookahead) {
-    const Matrix a = params_.a.from(group.row, group.first);
-    // Tiles read their left operand with any strides, so it is never transposed.
-    if (!by_rows_) pack_right(a.transposed(), group.depth, group.rows, word_, left_, left_stride_);
-    const bool is_last = group.first + group.depth == params_.k;
-    const bool finishes = !sums_in_place_ && is_last;
-    const bool adds_bias = sums_in_place_ && is_last && !adds_nothing(params_);
-    const int64_t words = words_in(group.depth, word_);
-    Tile tile{left_, left_stride_, 1, right_, kTileColumns, sums, columns_, words, group.first > 0, lookahead};
-    if (!by_rows_) std::swap(tile.a_row_stride, tile.a_depth_stride);
+  void multiply_rows(const Block& part, float* sums, Lookahead* lookahead) {
+    const Matrix a = params_.a.from(part.row, part.first);
+    const OutputMatrix out = params_.out.from(part.row, part.column);
+    const bool is_last = part.first + part.depth == params_.k;
+    const int64_t words = words_in(part.depth, word_);
+    PanelProduct product{.rows = part.rows,
+                         .columns = round_up(part.columns, kLanes),
+                         .depth = words,
+                         .a = left_,
+                         .a_stride = spread_stride(words_),
+                         .b = panels_ != nullptr ? panel_at(panels_, part.first, part.column) : right_,
+                         .b_panel_stride = (panels_ != nullptr ? words_in(params_.k, word_) : words) * kTileColumns,
+                         .c = sums,
+                         .c_stride = columns_,
+                         .accumulate = part.first > 0,
+                         .c_is_cold = sums_in_place_ || keeps_sums_,
+                         .lookahead = lookahead};
+    if (left_in_place_) {
+      product.a = static_cast<const float*>(a.data);
+      product.a_stride = word_ == Word::Float ? a.row_stride : a.row_stride / 2;
+    } else {
+      pack_left(a, part.rows, part.depth, word_, left_, product.a_stride);
+    }
     if (sums_in_place_) {
-      sums = static_cast<float*>(params_.out.from(group.row, group.column).data);
-      tile.c_stride = params_.out.row_stride;
+      product.columns = part.columns;
+      product.c = static_cast<float*>(out.data);
+      product.c_stride = out.row_stride;
+      if (is_last && !adds_nothing(params_))
+        product.bias = static_cast<const float*>(params_.addend.data) + part.column;
+    } else if (is_last && out.column_stride == 1) {
+      prefetch_rows(out.data, part);
     }
-    // Sums that are finished at once all go through the same few cache lines.
-    const bool reuses_sums = finishes && finishes_tiles_ && !keeps_sums_;
-
-    for (int64_t row = 0, height = 0, completed = 0; row < group.rows; row += height) {
-      height = next_tile_rows(group.rows - row);
-      if (left_in_place_) {
-        tile.a = static_cast<const float*>(a.from(row, 0).data);
-        tile.a_row_stride = word_ == Word::Float ? a.row_stride : a.row_stride / 2;
-      } else if (by_rows_) {
-        pack_left(a.from(row, 0), height, group.depth, word_, left_, left_stride_);
-      } else {
-        tile.a = left_ + row;
-      }
-      float* const row_sums = reuses_sums ? sums : sums + (row * tile.c_stride);
-      for (int64_t column = 0; column < group.columns; column += kTileColumns) {
-        const int64_t width = std::min(kTileColumns, group.columns - column);
-        tile.b = panels_ != nullptr ? panel_at(group.first, group.column + column) : right_ + (column * words);
-        if (sums_in_place_) tile.last_lanes = ((width - 1) % kLanes) + 1;
-        if (adds_bias) tile.bias = static_cast<const float*>(params_.addend.data) + group.column + column;
-        tile.c = row_sums + column;
-        if (!reuses_sums) prefetch_rows({tile.c, DType::Float32, tile.c_stride}, height, width);
-        if (finishes && finishes_tiles_) {
-          prefetch_rows(params_.out.from(group.row + row, group.column + column), height, width);
-        }
-        tile_kernel(height, width, word_)(tile);
-      }
-      if (finishes && finishes_tiles_) {
-        finish_sums(params_, group.row + row, group.column, height, group.columns, row_sums, tile.c_stride);
-      }
-      const int64_t waiting = row + height - completed;
-      if (is_last && params_.epilogue != nullptr &&
-          (waiting * group.columns >= kEpilogueBatch || row + height == group.rows)) {
-        params_.epilogue->apply(params_.out.from(group.row + completed, group.column).data, waiting, group.columns);
-        completed += waiting;
-      }
-    }
-    if (finishes && !finishes_tiles_) {
-      finish_sums(params_, group.row, group.column, group.rows, group.columns, sums, columns_);
-    }
+    const Epilogue* epilogue = is_last ? params_.epilogue : nullptr;
+    if (epilogue != nullptr && epilogue->residual != nullptr) prefetch_rows(epilogue->residual_at(out.data), part);
+    multiply_panels(product, word_);
+    if (is_last && !sums_in_place_)
+      finish_sums(params_, part.row, part.column, part.rows, part.columns, sums, columns_);
+    if (epilogue != nullptr) epilogue->apply(out.data, part.rows, part.columns);
   }
 
-  NPU_INLINE static void prefetch_rows(const OutputMatrix& matrix, int64_t rows, int64_t columns) {
-    const int64_t size = size_of(matrix.dtype);
-    const auto* line = static_cast<const char*>(matrix.data);
-    for (int64_t row = 0; row < rows; ++row, line += matrix.row_stride * size) {
-      for (int64_t byte = 0; byte < columns * size; byte += 64) __builtin_prefetch(line + byte);
+  // Of something laid out as the result.
+  NPU_INLINE void prefetch_rows(const void* corner, const Block& part) const {
+    const int64_t size = size_of(params_.out.dtype);
+    const auto* line = static_cast<const char*>(corner);
+    for (int64_t row = 0; row < part.rows; ++row, line += params_.out.row_stride * size) {
+      for (int64_t byte = 0; byte < part.columns * size; byte += 64) __builtin_prefetch(line + byte, 0, 2);
     }
   }
 
   const GemmParams& params_;
   const float* panels_;
+  bool is_of_tall_;
+  const BlockedPiece& next_;
   Word word_;
-  bool by_rows_;
-  Walk walk_;
   int64_t words_;
   int64_t depth_;
   int64_t columns_;
-  int64_t left_stride_;
   bool left_in_place_;
   bool sums_in_place_;
-  bool finishes_tiles_;
   bool keeps_sums_;
   int64_t band_;
+  int64_t step_rows_;
   float* right_ = nullptr;
   float* left_ = nullptr;
   float* sums_ = nullptr;
@@ -218,8 +229,8 @@ class BlockedProduct {
 
 }  // namespace
 
-void multiply_blocked(const GemmParams& params) { BlockedProduct(params, nullptr).run(); }
+void multiply_blocked(const GemmParams& params) { multiply_piece({params}); }
 
-void multiply_packed(const GemmParams& params, const float* panels) { BlockedProduct(params, panels).run(); }
+void multiply_piece(const BlockedPiece& piece, const BlockedPiece& next) { BlockedProduct(piece, next).run(); }
 
 }  // namespace npu::kernels

@@ -117,7 +117,8 @@ Piece choose_piece(const GemmParams& params, int64_t count, int64_t threads, boo
   int64_t best_time = std::numeric_limits<int64_t>::max();
   for (int64_t down = 1; down <= (may_cut_rows ? count : 1); ++down) {
     const int64_t rows = std::min(params.m, round_up(ceil_div(params.m, down), kTileRows));
-    for (const int64_t across : {count / down, (count / down) + 1, ceil_div(count / down, 2)}) {
+    for (const int64_t across :
+         {count / down, (count / down) + 1, ceil_div(count / down, 2), ceil_div(count / down, 4), int64_t{1}}) {
       const int64_t columns = std::min(params.n, round_up(ceil_div(params.n, across), kTileColumns));
       const int64_t tasks = params.batch * ceil_div(params.m, rows) * ceil_div(params.n, columns);
       const int64_t each = (rows * columns) + (left_cost * rows) + (right_cost * columns);
@@ -142,18 +143,14 @@ void run_batches(const GemmParams& params, Strategy strategy, int64_t begin, int
 }
 
 void run_in_parallel(const GemmParams& params, Strategy strategy, const float* panels) {
-  const auto run = [&](int64_t batch, int64_t row, int64_t rows, int64_t column, int64_t columns) {
-    const GemmParams part = part_of(params, batch, row, rows, column, columns);
-    if (panels == nullptr) return strategy(part);
-    multiply_packed(part, panels + (column * words_in(params.k, word_for(params.a.dtype, params.b.dtype))));
-  };
   const auto run_whole = [&](int64_t begin, int64_t end) {
-    panels != nullptr ? run(0, 0, params.m, 0, params.n) : run_batches(params, strategy, begin, end);
+    panels != nullptr ? multiply_piece({params, panels, params.m > params.n})
+                      : run_batches(params, strategy, begin, end);
   };
   const int64_t work = work_of(params.m, params.n, params.k);
-  const int64_t threads = work * params.batch < 2 * kTaskWork ? 1 : thread_count();
+  const int64_t threads = work * params.batch < 2 * kTaskWork ? 1 : threads_at_hand();
   if (threads == 1) return run_whole(0, params.batch);
-  const int64_t count = std::min(work / kTaskWork, ceil_div(4 * threads, params.batch));
+  const int64_t count = std::min(work / kTaskWork, ceil_div(8 * threads, params.batch));
   if (count <= 1) return parallel_for(params.batch, ceil_div(kTaskWork, work), run_whole);
   const bool may_cut_rows = strategy == multiply_blocked || strategy == multiply_tiny;
   const Piece piece = choose_piece(params, count, threads, may_cut_rows, panels != nullptr);
@@ -164,14 +161,24 @@ void run_in_parallel(const GemmParams& params, Strategy strategy, const float* p
   const int64_t column_shares = piece.columns / std::max<int64_t>(kTileColumns, may_cut_rows ? 16 : 64);
   const int64_t tasks = params.batch * down * across;
   const int64_t shares = std::min(std::max(row_shares, column_shares), work / kTaskWork / (down * across));
-  parallel_tapered(tasks, shares, [&](int64_t task, Share share) {
+  const int64_t words = words_in(params.k, word_for(params.a.dtype, params.b.dtype));
+  const auto piece_at = [&](int64_t task, Share share) -> BlockedPiece {
     const int64_t row = task / across % down * piece.rows;
     const int64_t column = task % across * piece.columns;
     const bool by_rows = row_shares > column_shares;
     const auto [top, bottom] = (by_rows ? share : Share{0, 1}).of(row, std::min(row + piece.rows, params.m), kTileRows);
     const auto [left, right] =
         (by_rows ? Share{0, 1} : share).of(column, std::min(column + piece.columns, params.n), kTileColumns);
-    if (top < bottom && left < right) run(task / (down * across), top, bottom - top, left, right - left);
+    if (top == bottom || left == right) return {};
+    return {part_of(params, task / (down * across), top, bottom - top, left, right - left),
+            panels != nullptr ? panels + (left * words) : nullptr, params.m > params.n};
+  };
+  parallel_tapered(tasks, shares, [&](int64_t task, Share share) {
+    const BlockedPiece own = piece_at(task, share);
+    if (own.params.n == 0) return;
+    if (strategy != multiply_blocked) return strategy(own.params);
+    const auto next = likely_next_task();
+    multiply_piece(own, next ? piece_at(next->first, next->second) : BlockedPiece{});
   });
 }
 
@@ -211,17 +218,44 @@ void run_in_bands(const GemmParams& params, int64_t band, const float* panels) {
   }
 }
 
-PackedWeight::Floats pack_whole(const GemmParams& params, PackedWeight& packed) {
+int64_t floats_of_panels(const GemmParams& params) {
+  return words_in(params.k, word_for(params.a.dtype, params.b.dtype)) * round_up(params.n, kTileColumns);
+}
+
+// Each task reads a part of b that is contiguous.
+void pack_whole(const GemmParams& params, float* target) {
   const Word word = word_for(params.a.dtype, params.b.dtype);
   const int64_t words = words_in(params.k, word);
-  const PackedWeight::Layout layout{0, params.k, params.b.row_stride, params.b.column_stride};
-  return packed.get(layout, words * round_up(params.n, kTileColumns), [&](float* target) {
-    parallel_for(ceil_div(params.n, kTileColumns), grain_for(words * kTileColumns), [&](int64_t begin, int64_t end) {
-      const int64_t first = begin * kTileColumns;
-      pack_panels(params.b.from(0, first), params.k, std::min(params.n, end * kTileColumns) - first, word,
-                  target + (first * words));
+  if (params.b.column_stride == 1) {
+    return parallel_for(ceil_div(params.k, 2), grain_for(2 * params.n), [&](int64_t begin, int64_t end) {
+      pack_panels(params.b.from(2 * begin, 0), std::min(params.k, 2 * end) - (2 * begin), params.n, word,
+                  target + (words_in(2 * begin, word) * kTileColumns), words);
     });
+  }
+  parallel_for(ceil_div(params.n, kTileColumns), grain_for(words * kTileColumns), [&](int64_t begin, int64_t end) {
+    const int64_t first = begin * kTileColumns;
+    pack_panels(params.b.from(0, first), params.k, std::min(params.n, end * kTileColumns) - first, word,
+                target + (first * words));
   });
+}
+
+// Tasks of a tall product share its columns, and each would pack them again.
+bool packs_once(const GemmParams& params) {
+  return params.batch == 1 && params.m >= 2 * params.n && floats_of_panels(params) <= (int64_t{1} << 18) &&
+         work_of(params.m, params.n, params.k) >= 4 * kTaskWork && threads_at_hand() > 1;
+}
+
+void run_blocked(const GemmParams& params, PackedWeight* packed) {
+  PackedWeight::Floats kept;
+  std::optional<Scratch<float>> own;
+  if (packed != nullptr && is_packable(params)) {
+    kept = packed->get({0, params.k, params.b.row_stride, params.b.column_stride}, floats_of_panels(params),
+                       [&](float* target) { pack_whole(params, target); });
+  }
+  if (!kept && packs_once(params)) pack_whole(params, own.emplace(floats_of_panels(params)).data());
+  const float* panels = own ? own->data() : kept.get();
+  const int64_t band = rows_to_arrange(params);
+  band > 0 ? run_in_bands(params, band, panels) : run_in_parallel(params, multiply_blocked, panels);
 }
 
 // A small result of a long sum: tasks take slices of k. The slices depend on the shape alone.
@@ -255,6 +289,10 @@ bool is_empty(const GemmParams& params) { return params.m == 0 || params.n == 0 
 
 }  // namespace
 
+void multiply_packed(const GemmParams& params, const float* panels) {
+  run_in_parallel(params, multiply_blocked, panels);
+}
+
 void gemm_serial(const GemmParams& params) {
   if (is_empty(params)) return;
   GemmParams restated = params;
@@ -277,10 +315,7 @@ void gemm(const GemmParams& params, PackedWeight* packed) {
         restated.out.row_stride == epilogue->row_length() && restated.n == epilogue->row_length()) {
       restated.epilogue = std::exchange(epilogue, nullptr);
     }
-    const PackedWeight::Floats panels =
-        is_blocked && packed != nullptr && is_packable(restated) ? pack_whole(restated, *packed) : nullptr;
-    const int64_t band = is_blocked ? rows_to_arrange(restated) : 0;
-    band > 0 ? run_in_bands(restated, band, panels.get()) : run_in_parallel(restated, strategy, panels.get());
+    is_blocked ? run_blocked(restated, packed) : run_in_parallel(restated, strategy, nullptr);
   }
   if (epilogue != nullptr) epilogue->apply_to_all(params.batch * params.m * params.n);
 }

@@ -91,7 +91,27 @@ void copy_lines(const Source source, int64_t lines, int64_t length, const Target
 
 template <class Source>
 void transpose_lines(const Source source, int64_t lines, int64_t length, const Target target) {
-  for (int64_t first = 0; first < lines; first += kLanes) {
+  int64_t first = 0;
+  // Whole cache lines of the target at a time, or else each would come to the L1 cache several times.
+  constexpr int64_t kLineWords = 16;
+  for (; first + kLineWords <= lines && length >= kLanes; first += kLineWords) {
+    Lookahead next_lines = look_ahead(source, first + kLineWords, std::min(kLineWords, lines - first - kLineWords),
+                                      length, ceil_div(length, kLanes));
+    for (int64_t start = 0; start < length; start += kLanes) {
+      const int64_t index = std::min(start, length - kLanes);  // the last overlaps
+      next_lines.step();
+      for (int64_t top = first; top < first + kLineWords; top += kLanes) {
+        Vec square[kLanes];
+#pragma GCC unroll 16
+        for (int64_t line = 0; line < kLanes; ++line) square[line] = source.read(top + line, index, WholeVector{});
+        transpose_square(square);
+        float* corner = target.at(index, top);
+#pragma GCC unroll 16
+        for (int64_t row = 0; row < kLanes; ++row, corner = opaque(corner + target.stride)) store(corner, square[row]);
+      }
+    }
+  }
+  for (; first < lines; first += kLanes) {
     const int64_t height = std::min(kLanes, lines - first);
     Lookahead next_lines =
         look_ahead(source, first + kLanes, std::min(kLanes, lines - first - kLanes), length, ceil_div(length, kLanes));
@@ -175,9 +195,9 @@ void pack_right(const Matrix& source, int64_t depth, int64_t columns, Word word,
   pack(source, depth, columns, word == Word::Float ? Pairing::None : Pairing::Rows, {target, stride});
 }
 
-void pack_panels(const Matrix& source, int64_t depth, int64_t columns, Word word, float* target) {
+void pack_panels(const Matrix& source, int64_t depth, int64_t columns, Word word, float* target, int64_t panel_words) {
   pack(source, depth, columns, word == Word::Float ? Pairing::None : Pairing::Rows,
-       {target, kTileColumns, words_in(depth, word) * kTileColumns});
+       {target, kTileColumns, std::max(panel_words, words_in(depth, word)) * kTileColumns});
 }
 
 }  // namespace npu::kernels

@@ -11,7 +11,17 @@ namespace npu::kernels {
 // Any shape and strides: packs blocks of b that fit the L2 cache, and runs all rows of a past each.
 void multiply_blocked(const GemmParams& params);
 
-// The same where `panels` is all of b, from pack_panels.
+// A product with, unless they are null, `panels` that are all of b, from pack_panels.
+struct BlockedPiece {
+  GemmParams params{};
+  const float* panels = nullptr;
+  bool is_of_tall = false;  // then a is the operand that is read once, from further away
+};
+
+// The same, fetching meanwhile the start of the b of `next`, which has the same depth, or no columns.
+void multiply_piece(const BlockedPiece& piece, const BlockedPiece& next = {});
+
+// The same from panels alone, on all the threads at hand.
 void multiply_packed(const GemmParams& params, const float* panels);
 
 // Few rows, and b with contiguous rows: reads b once, where it lies.

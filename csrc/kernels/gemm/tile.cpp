@@ -8,13 +8,6 @@
 namespace npu::kernels {
 namespace {
 
-// Words may be bfloat16 pairs in a tensor's own memory, so they are read as bytes.
-NPU_INLINE Vec broadcast_word(const float* source) {
-  uint32_t word = 0;
-  std::memcpy(&word, source, sizeof word);
-  return (Vec)(BitsVec{} + word);
-}
-
 template <Word kWord, class B, int Rows, int Vectors>
 void multiply_tile(const Tile& tile) {
   Vec sums[Rows][Vectors];

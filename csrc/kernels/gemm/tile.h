@@ -8,7 +8,7 @@
 
 #include "kernels/gemm.h"
 #include "kernels/gemm/lookahead.h"
-#include "kernels/simd.h"
+#include "kernels/registers.h"
 
 namespace npu::kernels {
 
@@ -40,10 +40,17 @@ NPU_INLINE Vec load_pairs(const BFloat16* source, int64_t available) {
   return words;
 }
 
+// Words may be bfloat16 pairs in a tensor's own memory, so they are read as bytes.
+NPU_INLINE Vec broadcast_word(const float* source) {
+  uint32_t word = 0;
+  std::memcpy(&word, source, sizeof word);
+  return (Vec)(BitsVec{} + word);
+}
+
 template <Word kWord>
 NPU_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) {
   if constexpr (kWord == Word::Float) {
-    return (a * b) + sum;
+    return add_product(sum, a, b);
   } else {
 #if defined(__AVX512F__)
     // Assembly, since the intrinsic would need its target attribute on every template that this is inlined into.
@@ -62,8 +69,10 @@ void pack_left(const Matrix& source, int64_t rows, int64_t depth, Word word, flo
 void pack_right(const Matrix& source, int64_t depth, int64_t columns, Word word, float* target, int64_t stride);
 
 // pack_right for each kTileColumns columns in turn: the panel that starts at column c is at `target + c * words`, with
-// stride kTileColumns. The target holds words * round_up(columns, kTileColumns) floats.
-void pack_panels(const Matrix& source, int64_t depth, int64_t columns, Word word, float* target);
+// stride kTileColumns. The target holds words * round_up(columns, kTileColumns) floats. With `panel_words`, these are
+// some of the words of panels that are so deep.
+void pack_panels(const Matrix& source, int64_t depth, int64_t columns, Word word, float* target,
+                 int64_t panel_words = 0);
 
 // ---- Multiplying ----
 

@@ -127,7 +127,8 @@ class PanelConvolution {
         const bool looks_ahead = !shares_filter_;
         Lookahead next;
         if (looks_ahead)
-          next = part_after(group, panel, pass, lookahead_steps(std::ssize(pixels[0]), inputs.count * filter_.taps));
+          next = part_after(group, panel, pass,
+                            lookahead_steps(std::ssize(pixels[0]), panel_, inputs.count * filter_.taps));
         for (size_t phase = 0; phase < pixels.size(); ++phase) {
           multiply({&input[inputs.first], weights, output.data(), pixels[phase],
                     first_channels(taps_[phase], inputs.count, pass_inputs_), ceil_div(outputs.count, kLanes), pass > 0,

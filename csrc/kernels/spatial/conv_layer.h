@@ -12,6 +12,7 @@
 #include "kernels/parallel.h"
 #include "kernels/scratch.h"
 #include "kernels/spatial/staging.h"
+#include "kernels/staging.h"
 
 namespace npu::kernels::spatial {
 
@@ -60,6 +61,11 @@ struct Layer {
   Range output_channels(int64_t group, Range range) const {
     return {(group * filter.outputs) + range.first, range.count};
   }
+  // In two dimensions or one.
+  bool is_flat() const {
+    return input.size[kDepth] == 1 && output.size[kDepth] == 1 && sliding.kernel[kDepth] == 1 &&
+           sliding.padding[kDepth] == 0;
+  }
   // The pixels at which the whole kernel is applied.
   int64_t positions() const { return volume(transposed ? input.size : output.size); }
 
@@ -67,7 +73,7 @@ struct Layer {
   void write(Range channels, const Box& box, const float* staged, const Extent& staged_size, int64_t pitch) const;
 };
 
-enum FilterLayout : int64_t { kPanelLayout = 1, kDepthwiseLayout, kWinogradLayout, kWinogradTapsLayout };
+enum FilterLayout : int64_t { kPanelLayout = 1, kDepthwiseLayout, kWinogradLayout, kWinogradTapsLayout, kPatchLayout };
 
 // A whole filter as an algorithm reads it: the layer's packed copy, or else scratch for this call.
 class StagedFilter {
@@ -123,10 +129,20 @@ void direct_filter_gradient(const Layer& layer);
 bool pointwise_forward(const Layer& layer);
 bool pointwise_filter_gradient(const Layer& layer);
 
+// For a plain layer in two dimensions with enough output channels. Returns false, having done nothing, for any other.
+bool patches_forward(const Layer& layer);
+
+// A product per small planar image would pack the weights again for each, and leave lanes idle. With bfloat16 it can
+// still win, through the CPU's own instructions. So can a forward pass on short vectors, which reads the weights in
+// place.
+inline int64_t least_planar_pixels(const Layer& layer, bool is_forward) {
+  return layer.filter.dtype == DType::BFloat16 || (is_forward && kLanes <= 8) ? 48 : 512;
+}
+
 // For many groups of a channel or a few.
 bool has_narrow_groups(const Filter& filter);
 void depthwise_forward(const Layer& layer);
-// For float32 with the channels last. Returns false, having done nothing, for any other layer.
+// For one channel to a group, and the common kernels. Returns false, having done nothing, for any other layer.
 bool direct_depthwise_forward(const Layer& layer);
 void depthwise_filter_gradient(const Layer& layer);
 

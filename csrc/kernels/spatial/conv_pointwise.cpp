@@ -38,11 +38,9 @@ bool is_pointwise(const Layer& layer) {
 
 bool is_planar(const Image& image) { return image.channel_stride != 1; }
 
-// A product per small image would pack the weights again for each, and leave lanes idle. With bfloat16 it can still
-// win, through the CPU's own instructions. So can a forward pass on short vectors, which reads the weights in place.
 bool prefers_direct(const Layer& layer, bool is_forward = false) {
-  const int64_t least_pixels = layer.filter.dtype == DType::BFloat16 || (is_forward && kLanes <= 8) ? 48 : 512;
-  return (is_planar(layer.input) || is_planar(layer.output)) && dense_strides(layer.input.size)[0] < least_pixels;
+  return (is_planar(layer.input) || is_planar(layer.output)) &&
+         dense_strides(layer.input.size)[0] < least_planar_pixels(layer, is_forward);
 }
 
 void sum_over_images(const Layer& layer, const Matrix& input, const Matrix& output) {

@@ -9,8 +9,8 @@
 namespace npu::kernels::spatial {
 namespace {
 
+using winograd::InputPoints;
 using winograd::kPoints;
-
 using winograd::PointMatrices;
 using winograd::Tiling;
 
@@ -18,30 +18,8 @@ using winograd::Tiling;
 constexpr int64_t kTilesPerBox = 32;
 constexpr int64_t kWidestBox = 16;
 constexpr int64_t kRowsPerPass = 64;
+constexpr int64_t kWholeDepth = std::numeric_limits<int32_t>::max();
 constexpr int64_t kLargestSharedFilter = int64_t{256} * 128;
-
-struct PointProducts {
-  const float* a;
-  int64_t capacity;
-  const PointMatrices* b;
-  int64_t first_b_row;
-  const PointMatrices* c;
-  std::span<const Offsets> rows;
-  std::span<const Offsets> steps;
-  int64_t columns;
-  bool accumulate;
-  Lookahead* lookahead = nullptr;
-
-  void run() const {
-    for (int64_t point = 0; point < kPoints; ++point) {
-      for (int64_t column = 0; column < columns; column += kPanel) {
-        multiply({a + (point * winograd::point_pitch(capacity)), b->at(point, first_b_row, column),
-                  c->at(point, 0, column), rows, steps, std::min(kPanel, columns - column) / kLanes, accumulate,
-                  lookahead});
-      }
-    }
-  }
-};
 
 class Forward {
  public:
@@ -54,10 +32,7 @@ class Forward {
         panel_(choose_panel()),
         panels_(ceil_div(filter_.outputs, panel_)),
         width_(panel_ * tiling_.output_phases()),
-        grid_(tiling_.grid(), choose_box_limit(), kWidestBox),
-        capacity_(volume(grid_.box_size())),
-        tiles_(linear_offsets(capacity_, kLanes, width_)),
-        steps_(tiling_.list_inputs(filter_.inputs, capacity_, width_)) {}
+        grid_(tiling_.grid(), choose_box_limit(), kWidestBox) {}
 
   bool run() {
     if (filter_.groups > 1) layer_.packed = nullptr;
@@ -86,34 +61,59 @@ class Forward {
 
   int64_t columns_of(Range outputs) const { return round_up(outputs.count, kLanes) * tiling_.output_phases(); }
 
+  // For each point, the products of `depths` of the inputs.
+  void multiply(const InputPoints& inputs, Range depths, const PointMatrices& weights, const Box& box, Range outputs,
+                const PointMatrices& products, Lookahead* lookahead) const {
+    PanelProduct product{.rows = volume(box.size),
+                         .columns = columns_of(outputs),
+                         .depth = depths.count,
+                         .a = nullptr,
+                         .a_stride = inputs.tile_pitch(),
+                         .b = nullptr,
+                         .b_panel_stride = weights.panel_stride(),
+                         .c = nullptr,
+                         .c_stride = kPanel,
+                         .c_panel_stride = products.panel_stride(),
+                         .accumulate = depths.first > 0,
+                         .a_is_cold = true,
+                         .lookahead = lookahead};
+    for (int64_t point = 0; point < kPoints; ++point) {
+      product.a = inputs.at(point, depths.first);
+      product.b = weights.at(point, 0, 0);
+      product.c = products.at(point, 0, 0);
+      multiply_panels(product);
+    }
+  }
+
   // For many tiles: the filter is transformed once, and each task takes a box of tiles from start to finish.
   void by_boxes(int64_t group) {
     const int64_t vectors = ceil_div(filter_.inputs, kLanes);
+    const int64_t panel_floats = PointMatrices::floats(rows_, width_);
     const auto transform = [&](float* target) {
-      const PointMatrices points(panels_ * rows_, width_, target);
       parallel_for(panels_ * vectors, 2, [&](int64_t begin, int64_t end) {
         for (int64_t item = begin; item < end; ++item) {
-          const Range inputs = piece_of(filter_.inputs, kLanes, item % vectors);
-          tiling_.transform_filter(group, piece_of(filter_.outputs, panel_, item / vectors), inputs, points,
-                                   (item / vectors * rows_) + (inputs.first * tiling_.input_phases()));
+          const int64_t panel = item / vectors;
+          tiling_.transform_filter(group, piece_of(filter_.outputs, panel_, panel),
+                                   piece_of(filter_.inputs, kLanes, item % vectors), 0,
+                                   {rows_, target + (panel * panel_floats)});
         }
       });
     };
-    const StagedFilter whole(layer_, {kWinogradLayout, panel_, layer_.sliding.stride[kWidth]},
-                             PointMatrices::floats(panels_ * rows_, width_), transform);
-    const PointMatrices weights(panels_ * rows_, width_, whole.data());
-    parallel_tasks(grid_.count(), [&](int64_t index) {
-      if (!finite_) return;
-      const Box box = grid_[index];
-      const Scratch<float> inputs(tiling_.input_floats(filter_.inputs, capacity_));
-      const PointMatrices products(capacity_, width_);
-      tiling_.transform_inputs(group, {0, filter_.inputs}, box, capacity_, inputs.data());
+    const StagedFilter whole(layer_, {kWinogradLayout, panel_, layer_.sliding.stride[kWidth]}, panels_ * panel_floats,
+                             transform);
+    parallel_tapered(grid_.count(), grid_.count() % thread_count() != 0 ? 2 : 1, [&](int64_t index, Share share) {
+      Box box = grid_[index];
+      const int axis = box.size[0] > 1 ? 0 : kHeight;
+      const auto [begin, end] = share.of(box.origin[axis], box.origin[axis] + box.size[axis]);
+      if (!finite_ || begin == end) return;
+      box.origin[axis] = begin;
+      box.size[axis] = end - begin;
+      const InputPoints inputs(filter_.inputs, tiling_.input_phases(), volume(box.size), kWholeDepth);
+      const PointMatrices products(volume(box.size), width_);
+      tiling_.transform_inputs(group, {0, filter_.inputs}, 0, box, inputs);
       for (int64_t panel = 0; panel < panels_; ++panel) {
         const Range outputs = piece_of(filter_.outputs, panel_, panel);
-        PointProducts{inputs.data(), capacity_,           &weights,
-                      panel * rows_, &products,           std::span(tiles_).first(volume(box.size)),
-                      steps_,        columns_of(outputs), false}
-            .run();
+        multiply(inputs, {0, rows_}, {rows_, whole.data() + (panel * panel_floats)}, box, outputs, products, nullptr);
         if (!tiling_.write_outputs(group, outputs, box, products)) finite_ = false;
       }
     });
@@ -122,57 +122,57 @@ class Forward {
   // For few tiles and a large filter, whose transform is several times its size: the inputs are transformed once, and
   // each task transforms its panel of the filter a piece at a time, so that it never leaves the cache.
   void by_panels(int64_t group) {
-    const int64_t phases = tiling_.input_phases();
-    const int64_t pass_inputs = kRowsPerPass / phases;
-    const int64_t vectors = ceil_div(filter_.outputs, kLanes);
-    const int64_t vector_floats = filter_.inputs * filter_.taps * kLanes;
     const auto stage_all = [&](float* target) {
-      parallel_tasks(vectors, [&](int64_t vector) {
-        stage(filter_.block(group, piece_of(filter_.outputs, kLanes, vector), {0, filter_.inputs}, kLanes),
-              target + (vector * vector_floats));
-      });
-    };
-    const StagedFilter whole(layer_, {kWinogradTapsLayout}, vectors * vector_floats, stage_all,
-                             /*may_use_scratch=*/false);
-    const Scratch<float> inputs(tiling_.input_floats(filter_.inputs, capacity_));
-    const auto inputs_from = [&](int64_t channel) { return &inputs[tiling_.input_floats(channel, capacity_)]; };
-    for (int64_t index = 0; index < grid_.count() && finite_; ++index) {
-      const Box box = grid_[index];
-      parallel_for(ceil_div(filter_.inputs, kLanes), 2, [&](int64_t begin, int64_t end) {
-        const Range channels{begin * kLanes, std::min(end * kLanes, filter_.inputs) - (begin * kLanes)};
-        tiling_.transform_inputs(group, channels, box, capacity_, inputs_from(channels.first));
-      });
       parallel_tasks(panels_, [&](int64_t panel) {
         const Range outputs = piece_of(filter_.outputs, panel_, panel);
-        const PointMatrices weights(kRowsPerPass, width_);
-        const PointMatrices products(capacity_, width_);
-        float* staged = whole.data() != nullptr ? whole.data() + (outputs.first / kLanes * vector_floats) : nullptr;
-        for (int64_t pass = 0; pass * pass_inputs < filter_.inputs; ++pass) {
-          const Range channels = piece_of(filter_.inputs, pass_inputs, pass);
-          tiling_.transform_filter(group, outputs, channels, weights, 0, staged);
-          const Range later = piece_of(filter_.inputs, pass_inputs, pass + 1);
-          const int64_t steps = kPoints * lookahead_steps(volume(box.size), channels.count * phases);
-          Lookahead next;
-          if (later.count > 0 && staged == nullptr) next = filter_.look_ahead(group, outputs, later, steps);
-          if (later.count > 0 && staged != nullptr) {
-            next = {Matrix{staged + (later.first * filter_.taps * kLanes), DType::Float32, vector_floats},
-                    ceil_div(outputs.count, kLanes), later.count * filter_.taps * kLanes, steps};
-          }
-          PointProducts{inputs_from(channels.first),
-                        capacity_,
-                        &weights,
-                        0,
-                        &products,
-                        std::span(tiles_).first(volume(box.size)),
-                        std::span(steps_).first(channels.count * phases),
-                        columns_of(outputs),
-                        pass > 0,
-                        &next}
-              .run();
-        }
-        if (!tiling_.write_outputs(group, outputs, box, products)) finite_ = false;
+        stage(filter_.block(group, outputs, {0, filter_.inputs}, round_up(outputs.count, kLanes)),
+              target + (outputs.first * filter_.inputs * filter_.taps));
       });
+    };
+    const StagedFilter whole(layer_, {kWinogradTapsLayout, panel_},
+                             round_up(filter_.outputs, kLanes) * filter_.inputs * filter_.taps, stage_all,
+                             /*may_use_scratch=*/false);
+    const InputPoints inputs(filter_.inputs, tiling_.input_phases(), volume(grid_.box_size()), kRowsPerPass);
+    constexpr int64_t kUnit = winograd::kLineChannels;
+    for (int64_t index = 0; index < grid_.count() && finite_; ++index) {
+      const Box box = grid_[index];
+      parallel_for(ceil_div(filter_.inputs, kUnit), 1, [&](int64_t begin, int64_t end) {
+        tiling_.transform_inputs(group, {begin * kUnit, std::min(end * kUnit, filter_.inputs) - (begin * kUnit)}, 0,
+                                 box, inputs);
+      });
+      parallel_tapered(panels_, 1,
+                       [&](int64_t panel, Share) { multiply_panel(group, panel, box, inputs, whole.data()); });
     }
+  }
+
+  void multiply_panel(int64_t group, int64_t panel, const Box& box, const InputPoints& inputs, float* staged) {
+    const auto next_task = likely_next_task();
+    const int64_t phases = tiling_.input_phases();
+    const int64_t pass_inputs = kRowsPerPass / phases;
+    const int64_t passes = ceil_div(filter_.inputs, pass_inputs);
+    const auto staged_for = [&](Range outputs) {
+      return staged != nullptr ? staged + (outputs.first * filter_.inputs * filter_.taps) : nullptr;
+    };
+    const auto fetch = [&](int64_t which, int64_t pass, int64_t steps) -> Lookahead {
+      const Range outputs = piece_of(filter_.outputs, panel_, which);
+      const Range channels = piece_of(filter_.inputs, pass_inputs, pass);
+      if (staged == nullptr) return filter_.look_ahead(group, outputs, channels, steps);
+      const int64_t floats = filter_.taps * round_up(outputs.count, kLanes);
+      return {Matrix{staged_for(outputs) + (channels.first * floats)}, 1, channels.count * floats, steps};
+    };
+    const Range outputs = piece_of(filter_.outputs, panel_, panel);
+    const PointMatrices weights(kRowsPerPass, width_);
+    const PointMatrices products(volume(box.size), width_);
+    for (int64_t pass = 0; pass < passes; ++pass) {
+      const Range channels = piece_of(filter_.inputs, pass_inputs, pass);
+      tiling_.transform_filter(group, outputs, channels, channels.first, weights, staged_for(outputs));
+      const int64_t steps = kPoints * lookahead_steps(volume(box.size), width_, channels.count * phases);
+      Lookahead next = pass + 1 < passes ? fetch(panel, pass + 1, steps)
+                       : next_task       ? fetch(next_task->first, 0, steps)
+                                         : Lookahead{};
+      multiply(inputs, {channels.first * phases, channels.count * phases}, weights, box, outputs, products, &next);
+    }
+    if (!tiling_.write_outputs(group, outputs, box, products)) finite_ = false;
   }
 
   Layer layer_;
@@ -182,8 +182,6 @@ class Forward {
   bool shares_filter_;
   int64_t panel_, panels_, width_;
   BoxGrid grid_;
-  int64_t capacity_;
-  OffsetTable tiles_, steps_;
   std::atomic<bool> finite_ = true;
 };
 
@@ -214,27 +212,27 @@ bool winograd_filter_gradient(const Layer& layer) {
   const int64_t part_inputs = std::min(kRowsPerPass / phases, filter.inputs);
   const BoxGrid grid(tiling.grid(), kTilesPerBox, kWidestBox);
   const int64_t capacity = volume(grid.box_size());
-  const OffsetTable rows = tiling.list_inputs(part_inputs, capacity, panel);
-  const OffsetTable steps = linear_offsets(capacity, kLanes, panel);
   std::atomic<bool> finite = true;
   const auto sum = [&](const GradientPart& part, float* result) {
-    const Scratch<float> inputs(tiling.input_floats(part_inputs, capacity));
+    const InputPoints inputs(part.inputs.count, phases, capacity, kWholeDepth);
     const PointMatrices outputs(capacity, panel);
     const PointMatrices sums(part_inputs * phases, panel);
+    const OffsetTable steps = linear_offsets(capacity, inputs.tile_pitch(), kPanel);
+    OffsetTable rows;
+    for (int64_t row = 0; row < part.inputs.count * phases; ++row) {
+      rows.push_back({InputPoints::depth_of(part.inputs.count, phases, row / phases, row % phases), row * kPanel});
+    }
     for (int64_t index = 0; index < part.boxes.count; ++index) {
       const Box box = grid[part.boxes.first + index];
-      tiling.transform_inputs(part.group, part.inputs, box, capacity, inputs.data());
+      tiling.transform_inputs(part.group, part.inputs, part.inputs.first, box, inputs);
       tiling.transform_output_gradients(part.group, part.outputs, box, outputs);
-      PointProducts{inputs.data(),
-                    capacity,
-                    &outputs,
-                    0,
-                    &sums,
-                    std::span(rows).first(part.inputs.count * phases),
+      for (int64_t point = 0; point < kPoints; ++point) {
+        for (int64_t column = 0; column < part.outputs.count; column += kPanel) {
+          multiply({inputs.at(point, 0), outputs.at(point, 0, column), sums.at(point, 0, column), rows,
                     std::span(steps).first(volume(box.size)),
-                    round_up(part.outputs.count, kLanes),
-                    index > 0}
-          .run();
+                    ceil_div(std::min(kPanel, part.outputs.count - column), kLanes), index > 0});
+        }
+      }
     }
     if (!tiling.finish_filter_gradient(part, sums, result, panel)) finite = false;
   };

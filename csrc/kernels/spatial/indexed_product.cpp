@@ -3,12 +3,10 @@
 #include <array>
 #include <utility>
 
-#include "kernels/spatial/registers.h"
+#include "kernels/registers.h"
 
 namespace npu::kernels::spatial {
 namespace {
-
-constexpr int kTileRows = 6;
 
 template <int kRows, int kVectors, bool kLanewise>
 NPU_INLINE void multiply_tile(const IndexedProduct& product, const Offsets* rows) {
@@ -80,10 +78,6 @@ void multiply_rows(const IndexedProduct& product) {
 }
 
 }  // namespace
-
-int64_t lookahead_steps(int64_t rows, int64_t steps) {
-  return ceil_div(rows, kTileRows) * ceil_div(steps, kLookaheadDepth);
-}
 
 void multiply(const IndexedProduct& product) { multiply_rows<false>(product); }
 

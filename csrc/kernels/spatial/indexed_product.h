@@ -6,12 +6,11 @@
 #include <span>
 #include <vector>
 
-#include "kernels/gemm/lookahead.h"
-#include "kernels/simd.h"
+#include "kernels/gemm/panel_product.h"
 
 namespace npu::kernels::spatial {
 
-constexpr int64_t kPanelVectors = kVectorRegisters / 8;
+constexpr int64_t kPanelVectors = kTileVectors;
 constexpr int64_t kPanel = kPanelVectors * kLanes;
 
 // An offset into `a`, with one into `c` for a row or into `b` for a step.
@@ -34,9 +33,6 @@ struct IndexedProduct {
   bool accumulate;
   Lookahead* lookahead = nullptr;
 };
-
-// How often such a product steps its lookahead.
-int64_t lookahead_steps(int64_t rows, int64_t steps);
 
 void multiply(const IndexedProduct& product);
 

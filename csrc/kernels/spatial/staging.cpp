@@ -1,7 +1,7 @@
 #include "kernels/spatial/staging.h"
 
 #include "kernels/gemm/transpose.h"
-#include "kernels/spatial/registers.h"
+#include "kernels/registers.h"
 
 namespace npu::kernels::spatial {
 namespace {

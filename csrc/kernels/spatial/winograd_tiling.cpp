@@ -23,7 +23,8 @@ struct SquareIndex {
 };
 
 int64_t staging_pitch(const Image& image, Range channels, const Box& pixels) {
-  return std::min(channels_per_pass(image, volume(pixels.size)), round_up(channels.count, kLanes));
+  return std::min(round_up(channels_per_pass(image, volume(pixels.size)), kLineChannels),
+                  round_up(channels.count, kLanes));
 }
 
 // Copies a square kernel of vectors between two row lengths.
@@ -86,8 +87,9 @@ void Tiling::for_each_square(const Placement& placement, const Box& tiles, Range
   const Extent size = placement.pixels_of(tiles).size;
   const int64_t row = size[kWidth] * pitch;
   const int64_t spacing = placement.spacing;
-  for (int64_t lane = 0; lane < channels.count; lane += kLanes) {
-    SquareIndex index{(channels.first + lane) / kLanes, 0, 0};
+  for (int64_t lane = 0; lane < channels.count; lane += kLineChannels) {
+    const int64_t vectors = ceil_div(std::min(kLineChannels, channels.count - lane), kLanes);
+    SquareIndex index{};
     for_each_index({tiles.size[0] * tiles.size[kDepth], tiles.size[kHeight], spacing, spacing}, [&](const Extent& at) {
       const auto [plane, tile_row, phase_row, phase_column] = at;
       index.phase = (phase_row * spacing) + phase_column;
@@ -95,7 +97,10 @@ void Tiling::for_each_square(const Placement& placement, const Box& tiles, Range
       const int64_t first_row = (plane * size[kHeight]) + (tile_row * placement.step) + phase_row;
       Square square{staged + (first_row * row) + (phase_column * pitch) + lane, spacing * row, spacing * pitch};
       for (int64_t column = 0; column < tiles.size[kWidth]; ++column, ++index.tile) {
-        body(index, square);
+        for (int64_t vector = 0; vector < vectors; ++vector) {
+          index.vector = ((channels.first + lane) / kLanes) + vector;
+          body(index, square.moved(vector * kLanes));
+        }
         square.corner += placement.step * pitch;
       }
     });
@@ -125,29 +130,12 @@ Square Tiling::taps_of(float* kernel, int64_t phase, int64_t pitch) const {
   return {taps.corner + ((taps_ - 1) * (taps.row_step + taps.column_step)), -taps.row_step, -taps.column_step};
 }
 
-int64_t Tiling::input_floats(int64_t channels, int64_t capacity) const {
-  return ceil_div(channels, kLanes) * input_phases() * kPoints * point_pitch(capacity);
-}
-
-OffsetTable Tiling::list_inputs(int64_t channels, int64_t capacity, int64_t width) const {
-  OffsetTable table;
-  table.reserve(channels * input_phases());
-  for (int64_t channel = 0; channel < channels; ++channel) {
-    const int64_t first = input_floats(channel / kLanes * kLanes, capacity) + (channel % kLanes);
-    for (int64_t phase = 0; phase < input_phases(); ++phase) {
-      table.push_back({first + (phase * kPoints * point_pitch(capacity)), std::ssize(table) * width});
-    }
-  }
-  return table;
-}
-
-void Tiling::transform_inputs(int64_t group, Range inputs, const Box& tiles, int64_t capacity, float* target) const {
-  const int64_t phases = input_phases();
+void Tiling::transform_inputs(int64_t group, Range inputs, int64_t origin, const Box& tiles,
+                              const InputPoints& target) const {
   read_squares(layer_.input, layer_.input_channels(group, inputs), input_, tiles,
-               [=](const SquareIndex& index, const Square& pixels) {
-                 const int64_t pitch = point_pitch(capacity);
-                 float* points = target + (((index.vector * phases) + index.phase) * kPoints * pitch);
-                 transform_square<InputTransform>(pixels, {points + (index.tile * kLanes), kSide * pitch, pitch});
+               [&](const SquareIndex& index, const Square& pixels) {
+                 const int64_t channel = inputs.first - origin + (index.vector * kLanes);
+                 transform_square<InputTransform>(pixels, target.points_of(index.tile, channel, index.phase));
                });
 }
 
@@ -160,35 +148,46 @@ void Tiling::transform_output_gradients(int64_t group, Range outputs, const Box&
                });
 }
 
-void Tiling::transform_filter(int64_t group, Range outputs, Range inputs, const PointMatrices& target,
-                              int64_t first_row, float* panel) const {
+void Tiling::transform_filter(int64_t group, Range outputs, Range inputs, int64_t origin, const PointMatrices& target,
+                              float* staged) const {
   constexpr int64_t kStagedTaps = 256;
-  alignas(64) float own[kStagedTaps * kLanes];
+  alignas(64) float own[kStagedTaps * kLineChannels];
+  const Filter& filter = layer_.filter;
+  const int64_t pitch = staged != nullptr ? round_up(outputs.count, kLanes) : kLineChannels;
+  const int64_t inputs_per_pass = std::min<int64_t>(16, kStagedTaps / filter.taps);
+  for (int64_t first = inputs.first; first < inputs.first + inputs.count; first += inputs_per_pass) {
+    const Range part{first, std::min(inputs_per_pass, inputs.first + inputs.count - first)};
+    for (int64_t lane = 0; lane < outputs.count; lane += kLineChannels) {
+      const Range lanes{lane, std::min(kLineChannels, outputs.count - lane)};
+      if (staged == nullptr) stage(filter.block(group, {outputs.first + lane, lanes.count}, part, pitch), own);
+      transform_kernels(staged != nullptr ? staged + (first * filter.taps * pitch) + lane : own, pitch, lanes, part,
+                        origin, target);
+    }
+  }
+}
+
+void Tiling::transform_kernels(float* kernels, int64_t pitch, Range lanes, Range inputs, int64_t origin,
+                               const PointMatrices& target) const {
   alignas(64) float padded[kLargestKernel * kLargestKernel * kLanes];
   const int64_t side = taps_ * stride_;
-  if (side != kernel_) std::fill_n(padded, side * side * kLanes, 0.0F);
+  const bool pads = side != kernel_;
+  if (pads) std::fill_n(padded, side * side * kLanes, 0.0F);
   const auto transform = transform_for<ToPoints, true>(taps_);
-  const int64_t inputs_per_pass = std::min<int64_t>(16, kStagedTaps / layer_.filter.taps);
-  for (int64_t first = 0; first < inputs.count; first += inputs_per_pass) {
-    const int64_t count = std::min(inputs_per_pass, inputs.count - first);
-    for (int64_t lane = 0; lane < outputs.count; lane += kLanes) {
-      const Range lanes{outputs.first + lane, std::min(kLanes, outputs.count - lane)};
-      float* staged = own;
-      if (panel != nullptr) {
-        staged = panel + (((lane * layer_.filter.inputs) + ((inputs.first + first) * kLanes)) * layer_.filter.taps);
-      } else {
-        stage(layer_.filter.block(group, lanes, {inputs.first + first, count}, kLanes), staged);
-      }
-      for (int64_t phase = 0; phase < stride_ * stride_; ++phase) {
-        const int64_t row = first_row + (first * input_phases()) + (layer_.transposed ? 0 : phase);
-        const int64_t column = (lane * output_phases()) + (layer_.transposed ? phase * kLanes : 0);
-        Square taps = taps_of(side != kernel_ ? padded : staged, phase, kLanes);
-        for (int64_t input = 0; input < count; ++input) {
-          const float* kernel = staged + (input * layer_.filter.taps * kLanes);
-          if (side != kernel_) copy_kernel(kernel, kernel_, kLanes, padded, side, kLanes, kernel_);
-          transform(taps, target.points_of(row + (input * input_phases()), column));
-          if (side == kernel_) taps.corner += layer_.filter.taps * kLanes;
-        }
+  const int64_t kernel_floats = layer_.filter.taps * pitch;
+  for (int64_t phase = 0; phase < stride_ * stride_; ++phase) {
+    const Square first_taps = pads ? taps_of(padded, phase, kLanes) : taps_of(kernels, phase, pitch);
+    Square columns[kLineChannels / kLanes];
+    for (int64_t lane = 0; lane < lanes.count; lane += kLanes) {
+      columns[lane / kLanes] =
+          target.points_of(0, ((lanes.first + lane) * output_phases()) + (layer_.transposed ? phase * kLanes : 0));
+    }
+    for (int64_t input = 0; input < inputs.count; ++input) {
+      const int64_t row = InputPoints::depth_of(layer_.filter.inputs - origin, input_phases(),
+                                                inputs.first - origin + input, layer_.transposed ? 0 : phase);
+      for (int64_t lane = 0; lane < lanes.count; lane += kLanes) {
+        const int64_t offset = (input * kernel_floats) + lane;
+        if (pads) copy_kernel(kernels + offset, kernel_, pitch, padded, side, kLanes, kernel_);
+        transform(first_taps.moved(pads ? 0 : offset), columns[lane / kLanes].moved(row * kPanel));
       }
     }
   }

@@ -5,6 +5,7 @@
 // A stride s splits the pixels into s^2 phases, each a convolution of stride 1 with every sth tap. The phases act as
 // further input channels or, in a transposed layer, as further output channels.
 
+#include "kernels/gemm/strategies.h"
 #include "kernels/scratch.h"
 #include "kernels/spatial/conv_layer.h"
 #include "kernels/spatial/indexed_product.h"
@@ -15,28 +16,61 @@ namespace npu::kernels::spatial::winograd {
 constexpr int64_t kSide = 6;
 constexpr int64_t kPoints = kSide * kSide;
 
-// Transformed inputs are [vector of channels][phase][point][tile][lane], so that the products read them in order. An
-// odd number of tiles spreads the points over the cache's sets.
-constexpr int64_t point_pitch(int64_t capacity) { return (capacity | 1) * kLanes; }
+// Channels that are transformed together, since they fill a cache line at each point.
+constexpr int64_t kLineChannels = 16;
 
-// [point][row][column], with a spare vector after each point for the same reason. Input channels are rows, as
-// [channel][phase], and output channels are columns, as [vector of channels][phase][lane].
+// Transformed inputs, as [pass][point][tile][depth], so that the products read them in order. The depth runs over
+// [vector of channels][phase][channel].
+class InputPoints {
+ public:
+  InputPoints(int64_t channels, int64_t phases, int64_t capacity, int64_t pass_depth)
+      : channels_(channels),
+        phases_(phases),
+        pass_depth_(pass_depth),
+        tile_pitch_(
+            std::min(pass_depth, depth_of(channels, phases, (channels - 1) / kLanes * kLanes, phases - 1) + kLanes)),
+        point_pitch_(spread_stride(capacity * tile_pitch_)),
+        data_(ceil_div(channels * phases, pass_depth) * kPoints * point_pitch_) {}
+
+  static int64_t depth_of(int64_t channels, int64_t phases, int64_t channel, int64_t phase) {
+    const int64_t first = channel / kLanes * kLanes;
+    return (first * phases) + (phase * std::min(kLanes, channels - first)) + (channel - first);
+  }
+
+  int64_t tile_pitch() const { return tile_pitch_; }
+  float* at(int64_t point, int64_t depth) const {
+    return &data_[(((depth / pass_depth_ * kPoints) + point) * point_pitch_) + (depth % pass_depth_)];
+  }
+  // A partial vector spills into the next phase, so phases are written in order.
+  Square points_of(int64_t tile, int64_t channel, int64_t phase) const {
+    return {at(0, depth_of(channels_, phases_, channel, phase)) + (tile * tile_pitch_), kSide * point_pitch_,
+            point_pitch_};
+  }
+
+ private:
+  int64_t channels_, phases_, pass_depth_, tile_pitch_, point_pitch_;
+  Scratch<float> data_;
+};
+
+// [panel of columns][point][row][column], with an odd number of cache lines to a point, which spreads the points over
+// the cache's sets. Output channels are columns, as [vector of channels][phase][lane].
 class PointMatrices {
  public:
   PointMatrices(int64_t rows, int64_t width)
-      : width_(width), pitch_((rows * width) + kLanes), data_(own_.emplace(floats(rows, width)).data()) {}
-  PointMatrices(int64_t rows, int64_t width, float* data)
-      : width_(width), pitch_((rows * width) + kLanes), data_(data) {}
+      : pitch_(pitch_of(rows)), data_(own_.emplace(floats(rows, width)).data()) {}
+  PointMatrices(int64_t rows, float* data) : pitch_(pitch_of(rows)), data_(data) {}
 
-  static int64_t floats(int64_t rows, int64_t width) { return kPoints * ((rows * width) + kLanes); }
+  static int64_t floats(int64_t rows, int64_t width) { return ceil_div(width, kPanel) * kPoints * pitch_of(rows); }
 
+  int64_t panel_stride() const { return kPoints * pitch_; }
   float* at(int64_t point, int64_t row, int64_t column) const {
-    return &data_[(point * pitch_) + (row * width_) + column];
+    return &data_[(column / kPanel * panel_stride()) + (point * pitch_) + (row * kPanel) + (column % kPanel)];
   }
   Square points_of(int64_t row, int64_t column) const { return {at(0, row, column), kSide * pitch_, pitch_}; }
 
  private:
-  int64_t width_;
+  static int64_t pitch_of(int64_t rows) { return spread_stride(rows * kPanel); }
+
   int64_t pitch_;
   std::optional<Scratch<float>> own_;
   float* data_;
@@ -52,15 +86,12 @@ class Tiling {
   int64_t input_phases() const { return input_.spacing * input_.spacing; }
   int64_t output_phases() const { return output_.spacing * output_.spacing; }
 
-  // For buffers that hold `capacity` tiles.
-  int64_t input_floats(int64_t channels, int64_t capacity) const;
-  // {offset in the transformed inputs, offset in a matrix of `width` columns} for each phase of each channel.
-  OffsetTable list_inputs(int64_t channels, int64_t capacity, int64_t width) const;
-
-  void transform_inputs(int64_t group, Range inputs, const Box& tiles, int64_t capacity, float* target) const;
-  // `panel`, if not null, has these outputs staged: [vector of outputs][input][tap][lane], for all the inputs.
-  void transform_filter(int64_t group, Range outputs, Range inputs, const PointMatrices& target, int64_t first_row,
-                        float* panel = nullptr) const;
+  // `inputs` start at a whole vector of `target`, whose first channel is `origin`.
+  void transform_inputs(int64_t group, Range inputs, int64_t origin, const Box& tiles, const InputPoints& target) const;
+  // The rows of `target` are as InputPoints' depth, from channel `origin` on. `staged`, if not null, has these outputs'
+  // taps as [input][tap][outputs in whole vectors], for all the inputs.
+  void transform_filter(int64_t group, Range outputs, Range inputs, int64_t origin, const PointMatrices& target,
+                        float* staged = nullptr) const;
   bool write_outputs(int64_t group, Range outputs, const Box& tiles, const PointMatrices& products) const;
 
   // For a layer that is not transposed. The result is in the filter's staged form.
@@ -85,6 +116,8 @@ class Tiling {
   static void read_squares(const Image& image, Range channels, const Placement& placement, const Box& tiles,
                            const Body& body);
 
+  void transform_kernels(float* kernels, int64_t pitch, Range lanes, Range inputs, int64_t origin,
+                         const PointMatrices& target) const;
   Square taps_of(float* kernel, int64_t phase, int64_t pitch) const;
 
   Layer layer_;

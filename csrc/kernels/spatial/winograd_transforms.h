@@ -9,7 +9,7 @@
 
 #include <array>
 
-#include "kernels/spatial/registers.h"
+#include "kernels/registers.h"
 
 namespace npu::kernels::spatial::winograd {
 
@@ -96,6 +96,8 @@ struct Square {
   float* corner;
   int64_t row_step;
   int64_t column_step;
+
+  Square moved(int64_t floats) const { return {corner + floats, row_step, column_step}; }
 };
 
 // Applies a transform along both axes. Returns the sum of the result's corners, which for FromPoints depends on every

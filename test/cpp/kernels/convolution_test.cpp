@@ -168,6 +168,41 @@ TEST(Convolution, Depthwise) {
   check_layouts({5, 1, 2, {1, 1, 9, 11}, square(3, 1, 1)});
 }
 
+TEST(Convolution, DepthwiseStripsAtEveryBorder) {
+  std::mt19937 engine(2);
+  const auto between = [&](int64_t low, int64_t high) { return std::uniform_int_distribution(low, high)(engine); };
+  for (int trial = 0; trial < 60; ++trial) {
+    const int64_t kernel = 3 + (2 * (trial % 3));
+    Case shape{between(2, 37),
+               1,
+               1,
+               {between(1, 2), 1, between(1, trial % 7 == 0 ? 70 : 12), between(1, 37)},
+               square(kernel, between(1, 2), kernel / 2)};
+    const bool is_last = trial % 2 == 0;
+    shape.sliding.kernel[is_last ? kHeight : kWidth] = between(1, 4);
+    for (const int axis : {kHeight, kWidth}) {
+      shape.sliding.padding[axis] = between(0, kernel);
+      shape.size[axis] = std::max(shape.size[axis], shape.sliding.kernel[axis]);
+    }
+    check(shape, kComputeTypes[between(0, 2)], is_last);
+  }
+  check({128, 1, 1, {2, 1, 35, 5}, square(5, 1, 2)}, DType::Float32, true);
+  check({256, 1, 1, {1, 1, 9, 6}, square(5, 2, 1)}, DType::BFloat16, true);
+}
+
+TEST(Convolution, ProductsOfPatches) {
+  check_layouts({1, 3, 33, {2, 1, 50, 91}, square(3, 2, 1)});
+  check_layouts({1, 3, 40, {1, 1, 93, 97}, square(4, 4, 0)});
+  check_layouts({1, 91, 85, {1, 1, 13, 15}, square(3, 2, 1)});
+  check_layouts({1, 5, 32, {2, 1, 9, 70}, square(2, 1, 3, 2)});
+  for (const DType dtype : {DType::Float16, DType::BFloat16}) {
+    for (const bool is_last : {false, true}) {
+      check({1, 7, 35, {1, 1, 47, 49}, square(3, 2, 1)}, dtype, is_last);
+      check({1, 19, 18, {2, 1, 15, 16}, square(1, 2, 0)}, dtype, is_last);
+    }
+  }
+}
+
 TEST(Convolution, Winograd) {
   check_layouts({1, 35, 33, {3, 1, 15, 23}, square(3, 1, 1)});
   check_layouts({1, 67, 70, {2, 1, 8, 7}, square(3, 1, 1)});

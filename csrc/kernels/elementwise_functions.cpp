@@ -115,9 +115,6 @@ NPU_INLINE Vec round_within(Vec x, Vec low, Vec high) {
   return is_nan(x) != 0 ? Vec{} : (min(max(x, low), high) + kNoFraction) - kNoFraction;
 }
 
-// 6 times the rounded sixth rounds to 1.
-NPU_INLINE Vec hard_gate(Vec x) { return min(splat(6), max(Vec{}, x + 3.0F)) * (1.0F / 6); }
-
 // sin(x + quarter_turns * pi / 2). The nearest multiple of pi / 2 is taken off in float64, in two parts.
 template <int kQuarterTurns>
 [[gnu::noinline]] Vec sine(Vec x) {

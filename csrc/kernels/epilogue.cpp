@@ -1,7 +1,7 @@
 #include "kernels/epilogue.h"
 
+#include "kernels/epilogue_stages.h"
 #include "kernels/parallel.h"
-#include "kernels/simd.h"
 #include "kernels/staging.h"
 
 namespace npu::kernels {
@@ -58,6 +58,14 @@ void activate_in_tiles(const Epilogue& epilogue, int64_t first, int64_t rows, in
     arguments[index] = {numbers[index - 1], 0};
   }
   const int64_t stride = epilogue.row_length();
+  if (std::is_same_v<T, float> && epilogue.slope == nullptr && epilogue.residual == nullptr) {
+    if (columns == stride) columns *= std::exchange(rows, 1);
+    for (float* row = static_cast<float*>(epilogue.result) + first; rows > 0; --rows, row += stride) {
+      arguments[0].data = row;
+      epilogue.activation->real(row, arguments, columns);
+    }
+    return;
+  }
   const int64_t widest = std::min(columns, kEpilogueTile);
   const int64_t tallest = kEpilogueTile / widest;
   for (int64_t top = 0; top < rows; top += tallest) {
@@ -84,6 +92,23 @@ void activate_in_tiles(const Epilogue& epilogue, int64_t first, int64_t rows, in
 }
 
 }  // namespace
+
+EpilogueStages::EpilogueStages(const Epilogue& epilogue)
+    : whole_(epilogue), rest_{epilogue.result, epilogue.dtype, epilogue.channels} {
+  const std::string_view name = epilogue.activation != nullptr ? epilogue.activation->name : "";
+  if (name == "relu") {
+    activation_ = Activation::Clamp;
+  } else if (name == "hardswish") {
+    activation_ = Activation::HardSwish;
+  } else if (name == "clamp" && epilogue.numbers[0] < epilogue.numbers[1]) {
+    activation_ = Activation::Clamp;
+    low_ = epilogue.numbers[0];
+    high_ = epilogue.numbers[1];
+  } else {
+    rest_.activation = epilogue.activation;
+    rest_.numbers = epilogue.numbers;
+  }
+}
 
 void Epilogue::apply(void* corner, int64_t rows, int64_t columns) const {
   static const ElementwiseFunction* const relu = find_elementwise("relu");

@@ -91,6 +91,17 @@ NPU_INLINE Vec log(Vec x) {
 
 NPU_INLINE Vec sigmoid(Vec x) { return 1.0F / (1.0F + coarse_exp(-x)); }
 
+struct HardGate {
+  Vec zero{};
+  Vec three = splat(3);
+  Vec six = splat(6);
+  Vec sixth = splat(1.0F / 6);  // 6 times it rounds to 1
+
+  NPU_INLINE Vec operator()(Vec x) const { return min(six, max(zero, x + three)) * sixth; }
+};
+
+NPU_INLINE Vec hard_gate(Vec x) { return HardGate{}(x); }
+
 // 1 - 2 / (e^2x + 1), which cancels near zero, where the Taylor series serves.
 NPU_INLINE Vec tanh(Vec x) {
   const Vec magnitude = abs(x);

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "kernels/epilogue.h"
+#include "kernels/epilogue_stages.h"
 #include "kernels/gemm/panel_product.h"
 #include "kernels/gemm/strategies.h"
 
@@ -64,6 +64,8 @@ class BlockedProduct {
         sums_in_place_(sums_are_result(params_, word_)),
         keeps_sums_(!sums_in_place_ && depth_ < params_.k),
         band_(keeps_sums_ ? even_piece(params_.m, kBandRows, kGroupRows) : params_.m),
+        stages_(choose_stages()),
+        epilogue_(stages_ ? stages_->rest() : params_.epilogue),
         step_rows_(choose_step()) {}
 
   void run() {
@@ -95,11 +97,16 @@ class BlockedProduct {
     return even_piece(columns, words / words_ / kTileColumns * kTileColumns, kTileColumns);
   }
 
+  std::optional<EpilogueStages> choose_stages() const {
+    const bool fit = sums_in_place_ && word_ == Word::Float && params_.n % kLanes == 0;
+    return fit ? EpilogueStages::of(params_.epilogue) : std::nullopt;
+  }
+
   // The rows that are packed, multiplied and finished at a time: few enough to stay in the L1 cache from one to the
   // next, unless they are transposed on the way in or out.
   int64_t choose_step() const {
     if (params_.a.column_stride != 1 || params_.out.column_stride != 1) return kGroupRows;
-    if (left_in_place_ && sums_in_place_ && params_.epilogue == nullptr) return kGroupRows;
+    if (left_in_place_ && sums_in_place_ && epilogue_ == nullptr) return kGroupRows;
     const int64_t floats = columns_ + (left_in_place_ ? 0 : words_);
     return std::min(round_up(ceil_div(kEpilogueBatch, floats), kTileRows), kGroupRows);
   }
@@ -187,12 +194,16 @@ class BlockedProduct {
       product.columns = part.columns;
       product.c = static_cast<float*>(out.data);
       product.c_stride = out.row_stride;
+      if (is_last && stages_) {
+        product.stages = &*stages_;
+        product.first_channel = (product.c - static_cast<float*>(params_.epilogue->result)) % out.row_stride;
+      }
       if (is_last && !adds_nothing(params_))
         product.bias = static_cast<const float*>(params_.addend.data) + part.column;
     } else if (is_last && out.column_stride == 1) {
       prefetch_rows(out.data, part);
     }
-    const Epilogue* epilogue = is_last ? params_.epilogue : nullptr;
+    const Epilogue* epilogue = is_last ? epilogue_ : nullptr;
     if (epilogue != nullptr && epilogue->residual != nullptr) prefetch_rows(epilogue->residual_at(out.data), part);
     multiply_panels(product, word_);
     if (is_last && !sums_in_place_)
@@ -221,6 +232,8 @@ class BlockedProduct {
   bool sums_in_place_;
   bool keeps_sums_;
   int64_t band_;
+  std::optional<EpilogueStages> stages_;
+  const Epilogue* epilogue_;  // what is applied after those
   int64_t step_rows_;
   float* right_ = nullptr;
   float* left_ = nullptr;

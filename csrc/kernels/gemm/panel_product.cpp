@@ -4,6 +4,7 @@
 #include <array>
 #include <utility>
 
+#include "kernels/epilogue_stages.h"
 #include "kernels/registers.h"
 
 namespace npu::kernels {
@@ -23,9 +24,8 @@ class PanelTile {
 
   // Unless `pace` is zero, moves `ahead` by so many bytes for each kBytesOfA that it reads, and fetches what is there.
   NPU_INLINE void sum(int64_t depth, Lookahead* lookahead, const char*& ahead, int64_t pace) {
-    const float* const end = b_ + (depth * kTileColumns);
-    for (int64_t done = 0; done + kUnroll <= depth; done += kUnroll) {
-      if (done % kLookaheadDepth == 0 && lookahead != nullptr) lookahead->step();
+    for (; depth >= kUnroll; depth -= kUnroll) {
+      if ((depth & (kLookaheadDepth - kUnroll)) == 0 && lookahead != nullptr) lookahead->step();
       if (pace != 0) {
 #pragma GCC unroll 4
         for (int64_t byte = 0; byte < kBytesOfA; byte += 64) __builtin_prefetch(ahead + byte);
@@ -33,15 +33,44 @@ class PanelTile {
       }
       advance<kUnroll>();
     }
-    while (b_ != end) advance<1>();
+    for (; depth > 0; --depth) advance<1>();
+    // New values to the compiler, so that one which it spills later is not spilled in these loops.
+#pragma GCC unroll 8
+    for (auto& row : sums_) {
+#pragma GCC unroll 4
+      for (Vec& each : row) each = opaque(each);
+    }
   }
 
-  // Calls `body(sum, row, column)` on each vector.
-  NPU_INLINE void for_each_sum(const auto& body) {
+  // From a matrix whose rows are `stride` apart, which may be zero.
+  NPU_INLINE void add(const float* corner, int64_t stride) {
 #pragma GCC unroll 8
-    for (int row = 0; row < Rows; ++row) {
+    for (int row = 0; row < Rows;
+         ++row, corner = __builtin_constant_p(stride) ? corner + stride : opaque(corner + stride)) {
 #pragma GCC unroll 4
-      for (int vector = 0; vector < Vectors; ++vector) body(sums_[row][vector], row, vector * kLanes);
+      for (int vector = 0; vector < Vectors; ++vector) sums_[row][vector] += load(corner + (vector * kLanes));
+    }
+  }
+
+  NPU_INLINE void write(float* corner, int64_t stride) const {
+#pragma GCC unroll 8
+    for (int row = 0; row < Rows; ++row, corner = opaque(corner + stride)) {
+#pragma GCC unroll 4
+      for (int vector = 0; vector < Vectors; ++vector) store(corner + (vector * kLanes), sums_[row][vector]);
+    }
+  }
+
+  NPU_INLINE void apply(const EpilogueStages& stages, const float* result, int64_t channel) {
+    stages.apply(sums_, result, channel);
+  }
+
+  // Of a matrix that holds such a tile at `corner`.
+  NPU_INLINE static void prefetch(const float* corner, int64_t stride) {
+    const float* line = corner + (Vectors * kLanes) - 1;
+#pragma GCC unroll 8
+    for (int row = 0; row < Rows; ++row, line = opaque(line + stride)) {
+#pragma GCC unroll 4
+      for (int64_t back = 0; back < Vectors * kLanes; back += 16) __builtin_prefetch(line - back);
     }
   }
 
@@ -52,7 +81,8 @@ class PanelTile {
     for (int step = 0; step < Steps; ++step) {
       Vec right[Vectors];
 #pragma GCC unroll 4
-      for (int vector = 0; vector < Vectors; ++vector) right[vector] = load(b_ + (step * kTileColumns) + (vector * kLanes));
+      for (int vector = 0; vector < Vectors; ++vector)
+        right[vector] = load(b_ + (step * kTileColumns) + (vector * kLanes));
 #pragma GCC unroll 8
       for (int row = 0; row < Rows; ++row) {
         const Vec left = broadcast_word(a_[row] + step);
@@ -73,37 +103,33 @@ class PanelTile {
 };
 
 template <Word kWord, int Rows, int Vectors>
-NPU_INLINE void multiply_strip(const PanelProduct& product, const float* a, float* c, int64_t first, int64_t panels, int64_t pace) {
+NPU_INLINE void multiply_strip(const PanelProduct& product, const float* a, float* c, int64_t first, int64_t panels,
+                               int64_t pace) {
   const auto* ahead = reinterpret_cast<const char*>(a + (Rows * product.a_stride));
   c += first * product.c_panel_stride;
   for (int64_t panel = first; panel < first + panels; ++panel, c += product.c_panel_stride) {
     const int64_t c_stride = product.c_stride;
     if (product.c_is_cold) {
-      const float* line = c + (Vectors * kLanes) - 1;
-#pragma GCC unroll 8
-      for (int row = 0; row < Rows; ++row, line = opaque(line + c_stride)) {
-#pragma GCC unroll 4
-        for (int64_t back = 0; back < Vectors * kLanes; back += 16) __builtin_prefetch(line - back);
-      }
+      PanelTile<kWord, Rows, Vectors>::prefetch(c, c_stride);
+      const float* residual = product.stages != nullptr ? product.stages->residual_at(c) : nullptr;
+      if (residual != nullptr) PanelTile<kWord, Rows, Vectors>::prefetch(residual, c_stride);
     }
     PanelTile<kWord, Rows, Vectors> tile(a, product.a_stride, product.b + (panel * product.b_panel_stride));
     tile.sum(product.depth, product.lookahead, ahead, pace);
-    if (product.accumulate) {
-      tile.for_each_sum([&](Vec& sum, int row, int64_t column)
-                            __attribute__((always_inline)) { sum += load(c + (row * c_stride) + column); });
+    asm volatile("" ::: "memory");  // what follows is read anew, so that it holds no register meanwhile
+    if (product.accumulate) tile.add(c, product.c_stride);
+    if (product.bias != nullptr) tile.add(product.bias + (panel * kTileColumns), 0);
+    if constexpr (kWord == Word::Float) {
+      if (product.stages != nullptr) tile.apply(*product.stages, c, product.first_channel + (panel * kTileColumns));
     }
-    if (product.bias != nullptr) {
-      const float* bias = product.bias + (panel * kTileColumns);
-      tile.for_each_sum([&](Vec& sum, int, int64_t column) __attribute__((always_inline)) { sum += load(bias + column); });
-    }
-    tile.for_each_sum([&](Vec& sum, int row, int64_t column)
-                          __attribute__((always_inline)) { store(c + (row * c_stride) + column, sum); });
+    tile.write(c, product.c_stride);
   }
 }
 
 // Tiles in `strips` strips of rows, which start at `a` and `c`, and in `panels` panels from the `first`.
 template <Word kWord, int Rows, int Vectors>
-void multiply_strips(const PanelProduct& product, const float* a, float* c, int64_t strips, int64_t first, int64_t panels) {
+void multiply_strips(const PanelProduct& product, const float* a, float* c, int64_t strips, int64_t first,
+                     int64_t panels) {
   const bool fetches = product.a_is_cold && first == 0;
   const auto pace = fetches ? ceil_div(PanelTile<kWord, Rows, Vectors>::kBytesOfA, panels) : 0;
   for (; strips > 0; --strips, a += Rows * product.a_stride, c += Rows * product.c_stride) {

@@ -4,6 +4,7 @@
 
 #include <span>
 
+#include "kernels/epilogue_stages.h"
 #include "kernels/gemm/transpose.h"
 #include "kernels/registers.h"
 #include "kernels/spatial/conv_layer.h"
@@ -23,7 +24,7 @@ uint32_t bits_of(Range range) { return ((1U << range.count) - 1) << range.first;
 
 template <int kTaps, int kStride>
 struct StripSums {
-  Vec sums[kStrip] = {};
+  Vec sums[kStrip][1] = {};
 
   // The strip's inputs are `step` apart, and those without their bit in `present` are padding.
   template <class T>
@@ -41,17 +42,22 @@ struct StripSums {
       for (int tap = 0; tap < kTaps; ++tap) {
         const int output = (index - tap) / kStride;
         if (index >= tap && (index - tap) % kStride == 0 && output < kStrip) {
-          sums[output] = add_product(sums[output], x, weights[tap]);
+          sums[output][0] = add_product(sums[output][0], x, weights[tap]);
         }
       }
     }
   }
 
+  NPU_INLINE void add(Vec bias) {
+#pragma GCC unroll 8
+    for (auto& sum : sums) sum[0] += bias;
+  }
+
   template <class T>
-  NPU_INLINE void write(T* output, int64_t step, int64_t count, Vec bias, auto lanes) const {
+  NPU_INLINE void write(T* output, int64_t step, int64_t count) const {
 #pragma GCC unroll 8
     for (int index = 0; index < kStrip; ++index, output = opaque(output + step)) {
-      if (index < count) store(output, sums[index] + bias, lanes);
+      if (index < count) store(output, sums[index][0]);
     }
   }
 };
@@ -71,7 +77,8 @@ struct Strip {
 
 template <class T, int kTaps, int kStride>
 struct AlongRow {
-  [[gnu::flatten]] static void run(const Strip& strip, int64_t input_line, const float* bias) {
+  [[gnu::flatten]] static void run(const Strip& strip, int64_t input_line, const float* bias,
+                                   const EpilogueStages* stages, int64_t first_channel) {
     for (int64_t start = 0; start < strip.lanes; start += kLanes) {
       const int64_t channel = std::min(start, strip.lanes - kLanes);  // the last vector overlaps
       StripSums<kTaps, kStride> sums;
@@ -81,8 +88,12 @@ struct AlongRow {
         sums.add_line(input, strip.input_step, strip.present,
                       [&](int tap) { return load(weights + (tap * strip.weight_step)); });
       }
-      sums.write(static_cast<T*>(strip.output) + channel, strip.output_step, strip.outputs,
-                 bias != nullptr ? load(bias + channel) : Vec{}, kWholeVector);
+      T* output = static_cast<T*>(strip.output) + channel;
+      if (bias != nullptr) sums.add(load(bias + first_channel + channel));
+      if constexpr (std::is_same_v<T, float>) {
+        if (stages != nullptr) stages->apply(sums.sums, output, first_channel + channel, strip.outputs);
+      }
+      sums.write(output, strip.output_step, strip.outputs);
     }
   }
 };
@@ -100,7 +111,8 @@ struct DownColumns {
             static_cast<const float*>(strip.input) + column + (line % kStride * phase_step) + (line / kStride),
             strip.input_step, strip.present, [&](int tap) { return splat(weights[tap * strip.weight_step]); });
       }
-      sums.write(static_cast<T*>(strip.output) + column, strip.output_step, strip.outputs, splat(bias), kWholeVector);
+      sums.add(splat(bias));
+      sums.write(static_cast<T*>(strip.output) + column, strip.output_step, strip.outputs);
     }
   }
 };
@@ -226,19 +238,20 @@ class InterleavedDepthwise {
            .output_step = output.stride[kWidth],
            .outputs = std::min(length_, width - column),
            .lanes = channels.count},
-          input.stride[kHeight], layer_.bias != nullptr ? layer_.bias + channels.first : nullptr);
+          input.stride[kHeight], layer_.bias, stages_ ? &*stages_ : nullptr, channels.first);
     }
-    if (layer_.epilogue != nullptr) layer_.epilogue->apply(first, width, channels.count);
+    if (const Epilogue* rest = stages_ ? stages_->rest() : layer_.epilogue) rest->apply(first, width, channels.count);
   }
 
   const Layer& layer_;
   const Sliding& sliding_;
   int64_t pitch_;
   StagedFilter staged_;  // [tap][pitch]
+  std::optional<EpilogueStages> stages_ = EpilogueStages::of(layer_.epilogue);
   int64_t length_ = even_piece(layer_.output.size[kWidth], kStrip, 1);
-  void (*kernel_)(const Strip&, int64_t, const float*) = kernel_for<AlongRow>(layer_.filter.dtype,
-                                                                              sliding_.kernel[kWidth],
-                                                                              sliding_.stride[kWidth]);
+  void (*kernel_)(const Strip&, int64_t, const float*, const EpilogueStages*,
+                  int64_t) = kernel_for<AlongRow>(layer_.filter.dtype, sliding_.kernel[kWidth],
+                                                  sliding_.stride[kWidth]);
 };
 
 class PlanarDepthwise {

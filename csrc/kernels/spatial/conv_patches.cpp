@@ -31,7 +31,8 @@ int64_t input_index(const Sliding& sliding, int axis, int64_t output, int64_t ta
 // kCount elements that lie kStep apart, without reading past the last.
 template <int kCount, int kStep, class T>
 NPU_INLINE void copy_few(const T* source, T* target) {
-  typedef T Few __attribute__((vector_size(kCount * sizeof(T))));  // NOLINT(modernize-use-using): GCC would drop the size
+  typedef T Few
+      __attribute__((vector_size(kCount * sizeof(T))));  // NOLINT(modernize-use-using): GCC would drop the size
   Few low, high;
   std::memcpy(&low, source, sizeof low);
   if constexpr (kStep == 2) {
@@ -52,7 +53,8 @@ NPU_INLINE void copy_strided(const T* source, int64_t step, int64_t count, T* ta
     for (int64_t index = 0; index < count; ++index) target[index] = source[index * step];
   } else {
 #pragma GCC unroll 2
-    for (int64_t index = 0; index < count - kFew; index += kFew) copy_few<kFew, kStep>(source + (index * kStep), target + index);
+    for (int64_t index = 0; index < count - kFew; index += kFew)
+      copy_few<kFew, kStep>(source + (index * kStep), target + index);
     copy_few<kFew, kStep>(source + ((count - kFew) * kStep), target + count - kFew);
   }
 }
@@ -77,8 +79,10 @@ void copy_planar_patches(const Layer& layer, int64_t image, Range channels, Rang
     const Extent corner{image, 0, input_index(sliding, kHeight, top, down),
                         input_index(sliding, kWidth, columns.first, across)};
     for (int64_t channel = channels.first; channel < channels.first + channels.count; ++channel) {
-      const T* from = static_cast<const T*>(input.data) + offset_of(corner, input.stride) + (channel * input.channel_stride);
-      T* to = target + ((((channel - channels.first) * taps) + tap) * pitch) + ((top - rows.first) * width) + columns.first;
+      const T* from =
+          static_cast<const T*>(input.data) + offset_of(corner, input.stride) + (channel * input.channel_stride);
+      T* to =
+          target + ((((channel - channels.first) * taps) + tap) * pitch) + ((top - rows.first) * width) + columns.first;
       for (int64_t row = 0; row < bottom - top; ++row) {
         copy_strided<kStep>(from + (row * row_step), step, columns.count, to + (row * width));
       }
@@ -86,7 +90,8 @@ void copy_planar_patches(const Layer& layer, int64_t image, Range channels, Rang
   }
 }
 
-// target[pixel][tap][channel] in float32, for some pixels of a batch whose channels are last. Rows have a vector to spare.
+// target[pixel][tap][channel] in float32, for some pixels of a batch whose channels are last. Rows have a vector to
+// spare.
 template <class T>
 void copy_interleaved_patches(const Layer& layer, Range pixels, float* target, int64_t pitch) {
   const Image& input = layer.input;
@@ -101,7 +106,8 @@ void copy_interleaved_patches(const Layer& layer, Range pixels, float* target, i
   // Each run may spill into the next, which is written later.
   const auto copy = [&](int64_t from, int64_t count, float* to) {
     if (from + count + kLanes > last) {
-      return for_each_vector(count, [&](int64_t index, auto lanes) { store(to + index, load(data + from + index, lanes)); });
+      return for_each_vector(count,
+                             [&](int64_t index, auto lanes) { store(to + index, load(data + from + index, lanes)); });
     }
     for (int64_t index = 0; index < count; index += kLanes) store(to + index, load(data + from + index));
   };
@@ -111,8 +117,8 @@ void copy_interleaved_patches(const Layer& layer, Range pixels, float* target, i
   Extent at{pixels.first / width / height, 0, pixels.first / width % height, pixels.first % width};
   for (int64_t pixel = 0; pixel < pixels.count; ++pixel, target += pitch) {
     const int64_t left = input_index(sliding, kWidth, at[kWidth], 0);
-    const bool is_one_run = taps_adjoin && left >= 0 &&
-                            input_index(sliding, kWidth, at[kWidth], taps_across - 1) < input.size[kWidth];
+    const bool is_one_run =
+        taps_adjoin && left >= 0 && input_index(sliding, kWidth, at[kWidth], taps_across - 1) < input.size[kWidth];
     float* to = target;
     for (int64_t down = 0; down < sliding.kernel[kHeight]; ++down, to += taps_across * channels) {
       const int64_t row = input_index(sliding, kHeight, at[kHeight], down);
@@ -158,8 +164,10 @@ class PlanarPatches {
     const int64_t images = layer_.output.size[0];
     const int64_t height = layer_.output.size[kHeight];
     const int64_t own_rows = rows_near(std::max({kOwnPatchFloats / words_, int64_t{96}, 2 * kTileColumns}));
-    const bool is_shared = images * ceil_div(height, own_rows) < std::min<int64_t>(3 * thread_count(), tasks_worth(layer_) / 8);
-    const int64_t rows = is_shared ? even_piece(height, kSharedPatchFloats / words_ / width_, 1) : std::min(own_rows, height);
+    const bool is_shared =
+        images * ceil_div(height, own_rows) < std::min<int64_t>(3 * thread_count(), tasks_worth(layer_) / 8);
+    const int64_t rows =
+        is_shared ? even_piece(height, kSharedPatchFloats / words_ / width_, 1) : std::min(own_rows, height);
     const int64_t bands = ceil_div(height, rows);
     share_items(images * bands, is_shared ? 1 : tasks_worth(layer_), [&](int64_t begin, int64_t end) {
       const Scratch<float> panels(words_ * round_up(rows * width_, kTileColumns));
@@ -179,10 +187,12 @@ class PlanarPatches {
 
   void multiply(int64_t image, Range rows, float* panels) const {
     const Image& output = layer_.output;
-    parallel_for(ceil_div(filter_.inputs, 2), grain_for(4 * filter_.taps * rows.count * width_), [&](int64_t begin, int64_t end) {
-      const Range channels{2 * begin, std::min(2 * end, filter_.inputs) - (2 * begin)};  // whole words
-      filter_.dtype == DType::Float32 ? pack<float>(image, channels, rows, panels) : pack<uint16_t>(image, channels, rows, panels);
-    });
+    parallel_for(ceil_div(filter_.inputs, 2), grain_for(4 * filter_.taps * rows.count * width_),
+                 [&](int64_t begin, int64_t end) {
+                   const Range channels{2 * begin, std::min(2 * end, filter_.inputs) - (2 * begin)};  // whole words
+                   filter_.dtype == DType::Float32 ? pack<float>(image, channels, rows, panels)
+                                                   : pack<uint16_t>(image, channels, rows, panels);
+                 });
     void* corner = advance(output.data, output.dtype, offset_of({image, 0, rows.first, 0}, output.stride));
     multiply_packed({.m = filter_.outputs,
                      .n = rows.count * width_,
@@ -199,10 +209,13 @@ class PlanarPatches {
   template <class T>
   void pack(int64_t image, Range channels, Range rows, float* panels) const {
     const int64_t step = layer_.sliding.stride[kWidth] * layer_.input.stride[kWidth];
-    const auto copy = step == 1 ? copy_planar_patches<T, 1> : step == 2 ? copy_planar_patches<T, 2> : copy_planar_patches<T, 0>;
+    const auto copy = step == 1   ? copy_planar_patches<T, 1>
+                      : step == 2 ? copy_planar_patches<T, 2>
+                                  : copy_planar_patches<T, 0>;
     const int64_t pixels = rows.count * width_;
     const int64_t pitch = round_up(pixels, kLanes);
-    const int64_t batch = std::min(round_up(ceil_div(4096, filter_.taps * pitch), word_ == Word::Float ? 1 : 2), channels.count);
+    const int64_t batch =
+        std::min(round_up(ceil_div(4096, filter_.taps * pitch), word_ == Word::Float ? 1 : 2), channels.count);
     const Scratch<T> patches(batch * filter_.taps * pitch);
     std::fill_n(patches.data(), batch * filter_.taps * pitch, T{});
     for (int64_t done = 0; done < channels.count; done += batch) {
@@ -230,13 +243,14 @@ class InterleavedPatches {
         pitch_(spread_stride(depth_ + kLanes)),
         panels_(ceil_div(filter_.outputs, kTileColumns)),
         is_small_(depth_ * filter_.outputs <= kLargestSmallFilter),
-        whole_(layer, {kPatchLayout}, panels_ * depth_ * kTileColumns,
-               [&](float* target) {
-                 parallel_for(panels_, grain_for(depth_ * kTileColumns), [&](int64_t begin, int64_t end) {
-                   stage_panels({begin, end - begin}, target + (begin * depth_ * kTileColumns));
-                 });
-               },
-               is_small_) {}
+        whole_(
+            layer, {kPatchLayout}, panels_ * depth_ * kTileColumns,
+            [&](float* target) {
+              parallel_for(panels_, grain_for(depth_ * kTileColumns), [&](int64_t begin, int64_t end) {
+                stage_panels({begin, end - begin}, target + (begin * depth_ * kTileColumns));
+              });
+            },
+            is_small_) {}
 
   void run() const {
     const int64_t pixels = layer_.positions();
@@ -263,13 +277,13 @@ class InterleavedPatches {
     const int64_t first = panels.first * kTileColumns;
     const Image& output = layer_.output;
     return {.m = pixels.count,
-             .n = std::min(panels.count * kTileColumns, filter_.outputs - first),
-             .k = depth_,
-             .a = {patches, DType::Float32, pitch_},
-             .b = {nullptr, DType::Float32, 1, depth_},
-             .out = OutputMatrix{output.data, output.dtype, output.channels}.from(pixels.first, first),
-             .addend = Matrix{layer_.bias}.from(0, first),
-             .epilogue = layer_.epilogue};
+            .n = std::min(panels.count * kTileColumns, filter_.outputs - first),
+            .k = depth_,
+            .a = {patches, DType::Float32, pitch_},
+            .b = {nullptr, DType::Float32, 1, depth_},
+            .out = OutputMatrix{output.data, output.dtype, output.channels}.from(pixels.first, first),
+            .addend = Matrix{layer_.bias}.from(0, first),
+            .epilogue = layer_.epilogue};
   }
 
   void multiply(Range pixels, float* patches) const {
@@ -316,7 +330,8 @@ bool patches_forward(const Layer& layer) {
     InterleavedPatches(layer).run();
     return true;
   }
-  const bool has_plain_rows = (filter.taps == 1 || filter.tap_stride == 1) && (filter.inputs == 1 || filter.input_stride == filter.taps);
+  const bool has_plain_rows =
+      (filter.taps == 1 || filter.tap_stride == 1) && (filter.inputs == 1 || filter.input_stride == filter.taps);
   if (!has_plain_rows || !has_dense_pixels(output, 1) || plane < least_planar_pixels(layer, true) ||
       depth_of(filter) * output.size[kWidth] > kSharedPatchFloats) {
     return false;

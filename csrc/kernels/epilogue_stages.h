@@ -38,7 +38,8 @@ class EpilogueStages {
     };
     if (whole_.slope != nullptr) {
       for_each_sum([&](Vec& x, int, int64_t lane) __attribute__((always_inline)) {
-        x = ((x - load(whole_.centre + channel + lane)) * load(whole_.slope + channel + lane)) + load(whole_.offset + channel + lane);
+        x = ((x - load(whole_.centre + channel + lane)) * load(whole_.slope + channel + lane)) +
+            load(whole_.offset + channel + lane);
       });
     }
     if (const float* residual = residual_at(result)) {

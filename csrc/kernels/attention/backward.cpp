@@ -45,7 +45,7 @@ class BackwardSpan {
                   ? word_for(params.query.matrix.dtype, params.key.matrix.dtype)
                   : Word::Float),
         key_(memory.take(kBlock * layout_.key_stride)),
-        key_columns_(word_ == Word::Float ? key_ : memory.take(kBlock * layout_.key_stride)),
+        key_columns_(memory.take(params.key_size * kBlock)),
         value_(memory.take(kBlock * layout_.value_stride)),
         wide_grad_out_(memory.take(kBlock * layout_.value_stride)),
         scores_(memory.take(kBlock * kBlock)),
@@ -81,7 +81,7 @@ class BackwardSpan {
       const int64_t keys = std::min(kBlock, visible.end - key);
       const Matrix source = key_rows(params_.key, sequence, key_head, key);
       pack_left(source, keys, params_.key_size, word_, key_, layout_.key_stride);
-      if (word_ != Word::Float) pack_right(source, keys, params_.key_size, word_, key_columns_, layout_.key_stride);
+      pack_left(source.transposed(), params_.key_size, keys, word_, key_columns_, kBlock);
       pack_left(key_rows(params_.value, sequence, key_head, key), keys, params_.value_size, word_, value_,
                 layout_.value_stride);
       for (int64_t query = first; query < end; query += kBlock) {
@@ -176,7 +176,7 @@ class BackwardSpan {
       for (int64_t column = 0; column < block.queries; column += kLanes) {
         Vec total = load(state.corrections + column);
         for (int64_t index = column; index < block.keys * kBlock; index += kBlock) {
-          total += softmax_weight(load(scores_ + index) - load(state.log_sums + column));
+          total += softmax_weight(scaled(load(scores_ + index)) - load(state.log_sums + column));
         }
         store(state.corrections + column, total);
       }
@@ -184,12 +184,14 @@ class BackwardSpan {
     return true;
   }
 
+  // Rounded, as the largest score was.
+  Vec scaled(Vec score) const { return opaque(score * deferred_scale(params_)); }
+
   void propagate(const ScoreBlock& block, const QueryBlock& state, float* sums) {
     if (!compute_scores(params_, block, word_, key_, layout_.key_stride, state.query_transposed, scores_, spare_))
       return;
-    multiply_plain({value_, layout_.value_stride, 1, state.grad_out_transposed, kBlock, grad_scores_, kBlock,
-                    words_in(params_.value_size, word_), false},
-                   block.keys, block.queries, word_);
+    multiply_plain({block.keys, block.queries, words_in(params_.value_size, word_)}, {value_, layout_.value_stride},
+                   {state.grad_out_transposed, kBlock}, {grad_scores_, kBlock}, false, word_);
     differentiate_softmax(block, state);
     if (gradients_.grad_mask.is_given()) {
       const OutputMatrix target = gradients_.grad_mask.of(block.sequence.entry, block.head);
@@ -208,13 +210,12 @@ class BackwardSpan {
     const int64_t depth = words_in(block.queries, word_);
     float* grad_key = sums + (block.first_key * key_stride);
     float* grad_value = sums + layout_.value_offset + (block.first_key * value_stride);
-    multiply_plain({scores_, kBlock, 1, state.grad_out, value_stride, grad_value, value_stride, depth, true},
-                   block.keys, params_.value_size, word_);
-    multiply_plain({grad_scores_, kBlock, 1, state.query, key_stride, grad_key, key_stride, depth, true}, block.keys,
-                   params_.key_size, word_);
-    multiply_plain({key_columns_, 1, key_stride, grad_scores_as_right, kBlock, state.grad_query, kBlock,
-                    words_in(block.keys, word_), true},
-                   params_.key_size, block.queries, word_);
+    multiply_plain({block.keys, params_.value_size, depth}, {scores_, kBlock}, {state.grad_out, value_stride},
+                   {grad_value, value_stride}, true, word_);
+    multiply_plain({block.keys, params_.key_size, depth}, {grad_scores_, kBlock}, {state.query, key_stride},
+                   {grad_key, key_stride}, true, word_);
+    multiply_plain({params_.key_size, block.queries, words_in(block.keys, word_)}, {key_columns_, kBlock},
+                   {grad_scores_as_right, kBlock}, {state.grad_query, kBlock}, true, word_);
   }
 
   // The scores become P D, and the gradient of P D becomes the scores'.
@@ -224,12 +225,13 @@ class BackwardSpan {
     float* scores = scores_;
     float* grad_scores = grad_scores_;
     const float* factors = spare_;
+    const float scale = deferred_scale(params_);
     for (int64_t column = 0; column < block.queries; column += kLanes) {
       const Vec log_sum = load(state.log_sums + column);
       const Vec correction = load(state.corrections + column);
       const Vec delta = load(state.deltas + column);
       for (int64_t index = column, end = block.keys * kBlock; index < end; index += kBlock) {
-        const Vec probability = softmax_weight(load(scores + index) - log_sum - correction);
+        const Vec probability = softmax_weight(opaque(load(scores + index) * scale) - log_sum - correction);
         const Vec factor = drops ? load(factors + index) : splat(1);
         store(scores + index, probability * factor);
         store(grad_scores + index, probability * ((load(grad_scores + index) * factor) - delta));

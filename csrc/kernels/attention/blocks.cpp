@@ -104,10 +104,10 @@ bool compute_scores(const AttentionParams& params, const ScoreBlock& block, Word
   if (seen_by_any.end <= block.first_key || seen_by_any.begin >= end_key) return false;
   const bool masked = has_masks(params);
   if (masked && !load_mask(params, block, spare, scores)) return false;
-  multiply_plain({key, key_stride, 1, query, kBlock, scores, kBlock, words_of_key(params, word), false}, block.keys,
-                 block.queries, word);
-  const float scale = params.scale;
-  for (int64_t column = 0; column < block.queries; column += kLanes) {
+  multiply_plain({block.keys, block.queries, words_of_key(params, word)}, {key, key_stride}, {query, kBlock},
+                 {scores, kBlock}, false, word);
+  const float scale = params.scale / deferred_scale(params);
+  for (int64_t column = 0; column < block.queries && (masked || scale != 1); column += kLanes) {
     for (int64_t index = column, end = block.keys * kBlock; index < end; index += kBlock) {
       Vec score = load(scores + index) * scale;
       if (masked) score += load(spare + index);

@@ -8,7 +8,7 @@
 // results that belong to queries come out transposed too, and are turned back once, when they are stored.
 
 #include "kernels/attention/sequences.h"
-#include "kernels/gemm/tile.h"
+#include "kernels/gemm/panel_product.h"
 #include "kernels/philox.h"
 #include "kernels/simd_math.h"
 
@@ -61,17 +61,40 @@ inline bool has_masks(const AttentionParams& params) { return params.mask.is_giv
 // target[queries, keys] = what the two masks add to the scores. Rows are padded to whole vectors.
 void load_mask_rows(const AttentionParams& params, const ScoreBlock& block, float* target, int64_t stride);
 
-// c[rows, columns] (+)= a b, where b has plain rows.
-inline void multiply_plain(const Tile& tile, int64_t rows, int64_t columns, Word word) {
-  multiply_tiles(tile, rows, columns, kTileColumns, word);
+// e^(x * scale) for x <= 0, with weights below 2^-114 made zero: subnormal numbers are slow to multiply.
+class SoftmaxWeight {
+ public:
+  explicit SoftmaxWeight(float scale = 1) : factor_(splat(scale * 1.44269504F)), lowest_(kLowest / factor_) {}
+
+  NPU_INLINE Vec operator()(Vec x) const {
+    // The power of two is made too small by kLift, so that it is zero at the lowest, and the series too large.
+    constexpr float kRounder = 0x1.8p23F - kLowest;
+    constexpr float kLift = 0x1p12F;
+    x = max(lowest_, x);
+    const Vec shifted = (x * factor_) + kRounder;
+    const Vec r = (x * factor_) - (shifted - kRounder);
+    return polynomial(r, kLift, kLift * 0.69314698F, kLift * 0.24022242F, kLift * 0.055507337F, kLift * 0.009671513F,
+                      kLift * 0.0013264727F) *
+           (Vec)((BitsVec)shifted << 23);
+  }
+
+ private:
+  static constexpr float kLowest = -115;
+  Vec factor_;
+  Vec lowest_;
+};
+
+NPU_INLINE Vec softmax_weight(Vec x) { return SoftmaxWeight()(x); }
+
+// The scale, if compute_scores leaves it to the softmax, or else 1.
+inline float deferred_scale(const AttentionParams& params) {
+  const bool is_moderate = params.scale >= 0x1p-16F && params.scale <= 0x1p16F;
+  return is_moderate && !params.mask.is_given() && !params.sinks.is_given() ? params.scale : 1;
 }
 
-// e^x for a score less the largest, with weights too small to matter made zero: subnormal numbers are slow to multiply.
-NPU_INLINE Vec softmax_weight(Vec x) { return x < -80.0F ? Vec{} : coarse_exp2(x * 1.44269504F); }
-
-// scores[keys, queries] = scale * key query^T + mask, with rows kBlock apart, and -inf outside the sequence's band.
-// `key` is from pack_left and `query` from pack_right, with stride kBlock. `spare` is another block to work in.
-// Returns false, with nothing computed, if the whole block is hidden.
+// scores[keys, queries] = (scale * key query^T + mask) / deferred_scale, with rows kBlock apart, and -inf outside the
+// sequence's band. `key` is from pack_left and `query` from pack_right, with stride kBlock. `spare` is another block to
+// work in. Returns false, with nothing computed, if the whole block is hidden.
 bool compute_scores(const AttentionParams& params, const ScoreBlock& block, Word word, const float* key,
                     int64_t key_stride, const float* query, float* scores, float* spare);
 

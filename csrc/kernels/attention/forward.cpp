@@ -14,9 +14,9 @@ class ForwardSpan {
         word_(word_for(params.query.matrix.dtype, params.key.matrix.dtype)),
         key_words_(words_in(params.key_size, word_)),
         key_stride_(round_up(key_words_ + round_up(words_in(params.rope_size, word_), kLanes), kLanes)),
-        value_stride_(round_up(params.value_size, kLanes)),
+        scale_(deferred_scale(params)),
         key_(memory.take(kBlock * key_stride_)),
-        value_(memory.take(kBlock * value_stride_)),
+        value_(memory.take(params.value_size * kBlock)),
         stage_(memory.take(params.table.data == nullptr
                                ? 0
                                : kBlock * std::max({params.key_size, params.rope_size, params.value_size}))),
@@ -78,7 +78,8 @@ class ForwardSpan {
       pack_left(rows(params_.key_rope, params_.rope_size), keys.size(), params_.rope_size, word_, key_ + key_words_,
                 key_stride_);
     }
-    pack_right(rows(params_.value, params_.value_size), keys.size(), params_.value_size, word_, value_, value_stride_);
+    pack_left(rows(params_.value, params_.value_size).transposed(), params_.value_size, keys.size(), word_, value_,
+              kBlock);
   }
 
   void absorb(const ScoreBlock& block, QueryBlock& state) {
@@ -93,9 +94,8 @@ class ForwardSpan {
       }
     }
     if (word_ != Word::Float) pair_rows(scores_, block.keys, block.queries, scores_);
-    multiply_plain(
-        {value_, 1, value_stride_, scores_, kBlock, state.sums, kBlock, words_in(block.keys, word_), state.started},
-        params_.value_size, block.queries, word_);
+    multiply_plain({params_.value_size, block.queries, words_in(block.keys, word_)}, {value_, kBlock},
+                   {scores_, kBlock}, {state.sums, kBlock}, state.started, word_);
     state.started = true;
   }
 
@@ -105,6 +105,7 @@ class ForwardSpan {
     const Vec before = load(state.largest + column);
     Vec largest = before;
     Vec other = load(scores + ((keys - 1) * kBlock));
+#pragma GCC unroll 4
     for (int64_t key = 0; key + 1 < keys; key += 2) {
       largest = max(load(scores + (key * kBlock)), largest);
       other = max(load(scores + ((key + 1) * kBlock)), other);
@@ -112,13 +113,21 @@ class ForwardSpan {
     largest = max(other, largest);
     const Vec shift = largest == -kInfinity ? Vec{} : largest;
     Vec total{};
-#pragma GCC unroll 2
-    for (int64_t key = 0; key < keys; ++key) {
-      const Vec weight = softmax_weight(load(scores + (key * kBlock)) - shift);
-      store(scores + (key * kBlock), weight);
-      total += weight;
-    }
-    const Vec correction = softmax_weight(before - shift);
+    const SoftmaxWeight weight_of(scale_);
+    const auto weigh_some = [&]<int kCount>(float* first) __attribute__((always_inline)) {
+      Vec weights[kCount];
+#pragma GCC unroll 4
+      for (int each = 0; each < kCount; ++each) weights[each] = weight_of(load(first + (each * kBlock)) - shift);
+#pragma GCC unroll 4
+      for (int each = 0; each < kCount; ++each) {
+        store(first + (each * kBlock), weights[each]);
+        total += weights[each];
+      }
+    };
+    int64_t key = 0;
+    for (; key + 4 <= keys; key += 4) weigh_some.template operator()<4>(scores + (key * kBlock));
+    for (; key < keys; ++key) weigh_some.template operator()<1>(scores + (key * kBlock));
+    const Vec correction = weight_of(before - shift);
     store(state.largest + column, largest);
     store(state.total + column, (load(state.total + column) * correction) + total);
     if (state.started) scale_sums(state, column, correction);
@@ -136,6 +145,7 @@ class ForwardSpan {
     if (!state.started) std::fill_n(state.sums, params_.value_size * kBlock, 0.0F);
     for (int64_t column = 0; column < block.queries; column += kLanes) {
       const Vec total = load(state.total + column);
+      store(state.largest + column, load(state.largest + column) * scale_);
       store(spare_ + column, load(state.largest + column) + log(total));
       scale_sums(state, column, total == 0 ? Vec{} : 1 / total);
     }
@@ -151,9 +161,9 @@ class ForwardSpan {
   Word word_;
   int64_t key_words_;
   int64_t key_stride_;
-  int64_t value_stride_;
+  float scale_;
   float* key_;
-  float* value_;
+  float* value_;  // [value_size, keys]
   float* stage_;  // for keys from several pages
   float* scores_;
   float* spare_;
@@ -172,7 +182,7 @@ void attention_forward(const AttentionParams& params, const OutputHeads& out,
   }
   attend_with_few_queries(params, sequences, out, statistics);
   if (long_spans == 0) return;
-  const int64_t span = long_spans < 4 * thread_count() ? kBlock : kSpan;
+  const int64_t span = long_spans < 4 * thread_count() && long_spans % thread_count() != 0 ? kBlock : kSpan;
   SequenceTasks tasks;
   for (const AttentionSequence& sequence : sequences) {
     if (has_few_queries(params, sequence)) continue;

@@ -61,6 +61,7 @@ class BlockedProduct {
         depth_(word_ == Word::Float ? words_ : 2 * words_),
         columns_(block_columns(params_.n)),
         left_in_place_(holds_words(params_.a, params_.k, word_)),
+        right_in_place_(reads_right_in_place()),
         sums_in_place_(sums_are_result(params_, word_)),
         keeps_sums_(!sums_in_place_ && depth_ < params_.k),
         band_(keeps_sums_ ? even_piece(params_.m, kBandRows, kGroupRows) : params_.m),
@@ -69,7 +70,7 @@ class BlockedProduct {
         step_rows_(choose_step()) {}
 
   void run() {
-    const int64_t right_size = panels_ != nullptr ? 0 : words_ * columns_;
+    const int64_t right_size = panels_ != nullptr || right_in_place_ ? 0 : words_ * columns_;
     const int64_t left_size = left_in_place_ ? 0 : std::min(params_.m, step_rows_) * spread_stride(words_);
     const int64_t sums_rows = keeps_sums_ ? band_ : std::min(params_.m, step_rows_);
     Workspace workspace(right_size + left_size + (sums_in_place_ ? 0 : sums_rows * columns_));
@@ -97,6 +98,13 @@ class BlockedProduct {
     return even_piece(columns, words / words_ / kTileColumns * kTileColumns, kTileColumns);
   }
 
+  // A b that is small enough for the L1 cache as it lies, and is not used often enough to repay a copy.
+  bool reads_right_in_place() const {
+    const Matrix& b = params_.b;
+    return panels_ == nullptr && word_ == Word::Float && params_.epilogue == nullptr && b.column_stride == 1 &&
+           params_.n % kLanes == 0 && params_.m <= 64 && params_.k * b.row_stride * size_of(b.dtype) <= (16 << 10);
+  }
+
   std::optional<EpilogueStages> choose_stages() const {
     const bool fit = sums_in_place_ && word_ == Word::Float && params_.n % kLanes == 0;
     return fit ? EpilogueStages::of(params_.epilogue) : std::nullopt;
@@ -112,7 +120,7 @@ class BlockedProduct {
   }
 
   void multiply_block(const Block& block) {
-    if (panels_ == nullptr)
+    if (panels_ == nullptr && !right_in_place_)
       pack_panels(params_.b.from(block.first, block.column), block.depth, block.columns, word_, right_);
     const int64_t words = words_in(block.depth, word_);
     const bool looks_ahead = words >= 2 * kLookaheadDepth;
@@ -190,6 +198,12 @@ class BlockedProduct {
     } else {
       pack_left(a, part.rows, part.depth, word_, left_, product.a_stride);
     }
+    if (right_in_place_) {
+      product.b = params_.b.from(part.first, part.column).data;
+      product.b_panel_stride = kTileColumns;
+      product.b_stride = params_.b.row_stride;
+      product.b_dtype = params_.b.dtype;
+    }
     if (sums_in_place_) {
       product.columns = part.columns;
       product.c = static_cast<float*>(out.data);
@@ -229,6 +243,7 @@ class BlockedProduct {
   int64_t depth_;
   int64_t columns_;
   bool left_in_place_;
+  bool right_in_place_;
   bool sums_in_place_;
   bool keeps_sums_;
   int64_t band_;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "kernels/gemm/panel_product.h"
 #include "kernels/gemm/strategies.h"
 #include "kernels/gemm/transpose.h"
 
@@ -118,7 +119,6 @@ void multiply_streamed(const GemmParams& params) {
   const bool one_tile = params.m <= kTileRows;
   const int64_t step_words =
       one_tile && params.n > kTileColumns ? 8 : std::min<int64_t>(64, 32 * ceil_div(params.m, 12));
-  const int64_t fetches = one_tile ? 1 : ceil_div(params.m, kTileRows) * (step_words / kLookaheadDepth);
   const int64_t span = even_piece(params.n, round_up(32768 / params.m, kTileColumns), kTileColumns);
   const int64_t sums_stride = spread_stride(span);
   const bool left_in_place = holds_words(params.a, params.k, word);
@@ -134,32 +134,32 @@ void multiply_streamed(const GemmParams& params) {
     const int64_t columns = std::min(span, params.n - start);
     for (int64_t first = 0; first < params.k; first += step_words * per_word) {
       const int64_t depth = std::min(step_words * per_word, params.k - first);
+      const int64_t words = words_in(depth, word);
       Lookahead next_rows(params.b.from(first + depth, start), std::min(depth, params.k - first - depth), columns,
-                          ceil_div(columns, kTileColumns) * fetches);
-      for (int64_t column = 0; column < columns; column += kTileColumns) {
-        const int64_t width = std::min(kTileColumns, columns - column);
+                          lookahead_steps(params.m, columns, words));
+      for (int64_t column = 0, width = 0; column < columns; column += width) {
+        // One strip of rows takes all the panels at once, where they need no packing.
+        const int64_t whole = (columns - column) / kTileColumns * kTileColumns;
+        width = one_tile && word == Word::Float && whole > 0 ? whole : std::min(kTileColumns, columns - column);
         Matrix b = params.b.from(first, start + column);
-        if (one_tile) next_rows.step();
         if (word != Word::Float || width % kLanes != 0) {
           pack_right(b, depth, width, word, panel, kTileColumns);
           b = {panel, DType::Float32, kTileColumns};
         }
-        Tile tile{nullptr,
-                  left_stride,
-                  1,
-                  b.data,
-                  b.row_stride,
-                  nullptr,
-                  sums_stride,
-                  words_in(depth, word),
-                  first > 0,
-                  one_tile ? nullptr : &next_rows};
-        for (int64_t row = 0, height = 0; row < params.m; row += height) {
-          height = next_tile_rows(params.m - row);
-          tile.a = left + (row * left_stride) + (first / per_word);
-          tile.c = sums + (row * sums_stride) + column;
-          tile_kernel(height, width, word, b.dtype)(tile);
-        }
+        multiply_panels({.rows = params.m,
+                         .columns = round_up(width, kLanes),
+                         .depth = words,
+                         .a = left + (first / per_word),
+                         .a_stride = left_stride,
+                         .b = b.data,
+                         .b_panel_stride = kTileColumns,
+                         .c = sums + column,
+                         .c_stride = sums_stride,
+                         .b_stride = b.row_stride,
+                         .b_dtype = b.dtype,
+                         .accumulate = first > 0,
+                         .lookahead = &next_rows},
+                        word);
       }
     }
     finish_sums(params, 0, start, params.m, columns, sums, sums_stride);

@@ -150,7 +150,8 @@ void run_in_parallel(const GemmParams& params, Strategy strategy, const float* p
   const int64_t work = work_of(params.m, params.n, params.k);
   const int64_t threads = work * params.batch < 2 * kTaskWork ? 1 : threads_at_hand();
   if (threads == 1) return run_whole(0, params.batch);
-  const int64_t count = std::min(work / kTaskWork, ceil_div(8 * threads, params.batch));
+  const int64_t count =
+      std::min(work / kTaskWork, ceil_div((strategy == multiply_blocked ? 8 : 4) * threads, params.batch));
   if (count <= 1) return parallel_for(params.batch, ceil_div(kTaskWork, work), run_whole);
   const bool may_cut_rows = strategy == multiply_blocked || strategy == multiply_tiny;
   const Piece piece = choose_piece(params, count, threads, may_cut_rows, panels != nullptr);

@@ -10,23 +10,31 @@
 namespace npu::kernels {
 namespace {
 
+// What a tile's loop is compiled for. Only packed panels take an epilogue's stages.
+template <Word kWordOfForm, class Element, bool kPacked>
+struct Form {
+  static constexpr Word kWord = kWordOfForm;
+  static constexpr bool kIsPacked = kPacked;
+  using B = Element;
+};
+
 // A tile's sums, and where it reads next.
-template <Word kWord, int Rows, int Vectors>
+template <class F, int Rows, int Vectors>
 class PanelTile {
  public:
-  NPU_INLINE PanelTile(const float* a, int64_t a_stride, const float* b) : b_(b) {
+  NPU_INLINE PanelTile(const float* a, int64_t a_stride, const F::B* b, int64_t b_stride) : b_(b), b_stride_(b_stride) {
 #pragma GCC unroll 8
     for (int row = 0; row < Rows; ++row) a_[row] = a + (row * a_stride);
   }
 
-  static constexpr int kUnroll = Rows < 3 ? 2 : 16 / kTileVectors;
+  static constexpr int kUnroll = Rows < 3 ? 2 : F::kIsPacked ? 16 / kTileVectors : 4;
   static constexpr int64_t kBytesOfA = sizeof(float) * Rows * kUnroll;
 
   // Unless `pace` is zero, moves `ahead` by so many bytes for each kBytesOfA that it reads, and fetches what is there.
   NPU_INLINE void sum(int64_t depth, Lookahead* lookahead, const char*& ahead, int64_t pace) {
     for (; depth >= kUnroll; depth -= kUnroll) {
-      if ((depth & (kLookaheadDepth - kUnroll)) == 0 && lookahead != nullptr) lookahead->step();
-      if (pace != 0) {
+      if (((depth - kUnroll) & (kLookaheadDepth - kUnroll)) == 0 && lookahead != nullptr) lookahead->step();
+      if (F::kIsPacked && pace != 0) {
 #pragma GCC unroll 4
         for (int64_t byte = 0; byte < kBytesOfA; byte += 64) __builtin_prefetch(ahead + byte);
         ahead += pace;
@@ -82,27 +90,29 @@ class PanelTile {
       Vec right[Vectors];
 #pragma GCC unroll 4
       for (int vector = 0; vector < Vectors; ++vector)
-        right[vector] = load(b_ + (step * kTileColumns) + (vector * kLanes));
+        right[vector] = load(b_ + (F::kIsPacked ? step * kTileColumns : 0) + (vector * kLanes));
+      if constexpr (!F::kIsPacked) b_ = opaque(b_ + b_stride_);
 #pragma GCC unroll 8
       for (int row = 0; row < Rows; ++row) {
         const Vec left = broadcast_word(a_[row] + step);
 #pragma GCC unroll 4
         for (int vector = 0; vector < Vectors; ++vector) {
-          sums_[row][vector] = multiply_add<kWord>(left, right[vector], sums_[row][vector]);
+          sums_[row][vector] = multiply_add<F::kWord>(left, right[vector], sums_[row][vector]);
         }
       }
     }
 #pragma GCC unroll 8
     for (const float*& row : a_) row = opaque(row + Steps);
-    b_ = opaque(b_ + (Steps * kTileColumns));
+    if constexpr (F::kIsPacked) b_ = opaque(b_ + (Steps * kTileColumns));
   }
 
   Vec sums_[Rows][Vectors] = {};
   const float* a_[Rows];
-  const float* b_;
+  const F::B* b_;
+  int64_t b_stride_;
 };
 
-template <Word kWord, int Rows, int Vectors>
+template <class F, int Rows, int Vectors>
 NPU_INLINE void multiply_strip(const PanelProduct& product, const float* a, float* c, int64_t first, int64_t panels,
                                int64_t pace) {
   const auto* ahead = reinterpret_cast<const char*>(a + (Rows * product.a_stride));
@@ -110,16 +120,17 @@ NPU_INLINE void multiply_strip(const PanelProduct& product, const float* a, floa
   for (int64_t panel = first; panel < first + panels; ++panel, c += product.c_panel_stride) {
     const int64_t c_stride = product.c_stride;
     if (product.c_is_cold) {
-      PanelTile<kWord, Rows, Vectors>::prefetch(c, c_stride);
+      PanelTile<F, Rows, Vectors>::prefetch(c, c_stride);
       const float* residual = product.stages != nullptr ? product.stages->residual_at(c) : nullptr;
-      if (residual != nullptr) PanelTile<kWord, Rows, Vectors>::prefetch(residual, c_stride);
+      if (residual != nullptr) PanelTile<F, Rows, Vectors>::prefetch(residual, c_stride);
     }
-    PanelTile<kWord, Rows, Vectors> tile(a, product.a_stride, product.b + (panel * product.b_panel_stride));
+    PanelTile<F, Rows, Vectors> tile(
+        a, product.a_stride, static_cast<const F::B*>(product.b) + (panel * product.b_panel_stride), product.b_stride);
     tile.sum(product.depth, product.lookahead, ahead, pace);
     asm volatile("" ::: "memory");  // what follows is read anew, so that it holds no register meanwhile
     if (product.accumulate) tile.add(c, product.c_stride);
     if (product.bias != nullptr) tile.add(product.bias + (panel * kTileColumns), 0);
-    if constexpr (kWord == Word::Float) {
+    if constexpr (F::kWord == Word::Float && F::kIsPacked) {
       if (product.stages != nullptr) tile.apply(*product.stages, c, product.first_channel + (panel * kTileColumns));
     }
     tile.write(c, product.c_stride);
@@ -127,22 +138,22 @@ NPU_INLINE void multiply_strip(const PanelProduct& product, const float* a, floa
 }
 
 // Tiles in `strips` strips of rows, which start at `a` and `c`, and in `panels` panels from the `first`.
-template <Word kWord, int Rows, int Vectors>
+template <class F, int Rows, int Vectors>
 void multiply_strips(const PanelProduct& product, const float* a, float* c, int64_t strips, int64_t first,
                      int64_t panels) {
   const bool fetches = product.a_is_cold && first == 0;
-  const auto pace = fetches ? ceil_div(PanelTile<kWord, Rows, Vectors>::kBytesOfA, panels) : 0;
+  const auto pace = fetches ? ceil_div(PanelTile<F, Rows, Vectors>::kBytesOfA, panels) : 0;
   for (; strips > 0; --strips, a += Rows * product.a_stride, c += Rows * product.c_stride) {
-    multiply_strip<kWord, Rows, Vectors>(product, a, c, first, panels, pace);
+    multiply_strip<F, Rows, Vectors>(product, a, c, first, panels, pace);
   }
 }
 
 using StripKernel = void (*)(const PanelProduct&, const float*, float*, int64_t, int64_t, int64_t);
 
-template <Word kWord>
+template <class F>
 constexpr auto kPanelKernels = []<int... Index>(std::integer_sequence<int, Index...>) {
   return std::array<StripKernel, sizeof...(Index)>{
-      &multiply_strips<kWord, (Index / kTileVectors) + 1, (Index % kTileVectors) + 1>...};
+      &multiply_strips<F, (Index / kTileVectors) + 1, (Index % kTileVectors) + 1>...};
 }(std::make_integer_sequence<int, kTileRows * kTileVectors>{});
 
 // A last tile that ends within a vector goes through a buffer.
@@ -153,7 +164,7 @@ void multiply_ragged_tile(const PanelProduct& product, StripKernel kernel, int64
   const int64_t width = product.columns % kTileColumns;
   c += panel * product.c_panel_stride;
   PanelProduct tile = product;
-  tile.b += panel * product.b_panel_stride;
+  tile.b = advance(product.b, product.b_dtype, panel * product.b_panel_stride);
   tile.c_stride = kTileColumns;
   tile.c_is_cold = false;
   const auto copy_in = [width](const float* source, float* target) {
@@ -174,13 +185,20 @@ void multiply_ragged_tile(const PanelProduct& product, StripKernel kernel, int64
   }
 }
 
+const StripKernel* kernels_for(const PanelProduct& product, Word word) {
+  if constexpr (kMayMultiplyPairs) {
+    if (word == Word::BFloat16Pair) return kPanelKernels<Form<Word::BFloat16Pair, float, false>>.data();
+  }
+  if (product.b_stride == kTileColumns && product.b_dtype == DType::Float32)
+    return kPanelKernels<Form<Word::Float, float, true>>.data();
+  return dispatch_compute_type(product.b_dtype,
+                               []<class B>(B) { return kPanelKernels<Form<Word::Float, B, false>>.data(); });
+}
+
 }  // namespace
 
 void multiply_panels(const PanelProduct& product, Word word) {
-  const StripKernel* kernels = kPanelKernels<Word::Float>.data();
-  if constexpr (kMayMultiplyPairs) {
-    if (word == Word::BFloat16Pair) kernels = kPanelKernels<Word::BFloat16Pair>.data();
-  }
+  const StripKernel* kernels = kernels_for(product, word);
   const int64_t panels = product.columns / kTileColumns;
   const int64_t rest = product.columns % kTileColumns;
   for (int64_t row = 0; row < product.rows;) {

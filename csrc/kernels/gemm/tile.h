@@ -1,9 +1,9 @@
 #pragma once
 
-// The pieces of a matrix product, for kernels that arrange their own: packing, the register tile and the epilogue.
+// The pieces of a matrix product, for kernels that arrange their own: packing, the tile's shape and the epilogue.
 //
 // Operands are made of 32-bit words, addressed as floats. A word is one float32 or, where the CPU multiplies bfloat16
-// pairs, two values that are neighbours along k. The left operand is read one word at a time, with any strides. The
+// pairs, two values that are neighbours along k. The left operand is read one word at a time, along its rows. The
 // right operand is read in whole vectors, so its rows are contiguous and padded to a multiple of kLanes.
 
 #include "kernels/gemm.h"
@@ -73,43 +73,6 @@ void pack_right(const Matrix& source, int64_t depth, int64_t columns, Word word,
 // some of the words of panels that are so deep.
 void pack_panels(const Matrix& source, int64_t depth, int64_t columns, Word word, float* target,
                  int64_t panel_words = 0);
-
-// ---- Multiplying ----
-
-// c[rows, columns] = (accumulate ? c : 0) + a[rows, depth] b[depth, columns], with depth and strides in words.
-// Whole vectors of b and c are touched: `columns` is rounded up to a multiple of kLanes.
-struct Tile {
-  const float* a;
-  int64_t a_row_stride;
-  int64_t a_depth_stride;
-  const void* b;
-  int64_t b_stride;
-  float* c;
-  int64_t c_stride;
-  int64_t depth;
-  bool accumulate;
-  Lookahead* lookahead = nullptr;  // stepped once for each kLookaheadDepth words
-  const float* bias = nullptr;     // added to each row
-  int64_t last_lanes = kLanes;     // of c's last vector, which may be partial if kTilesMaskColumns
-};
-
-constexpr bool kTilesMaskColumns = kLanes == 16;
-
-using TileKernel = void (*)(const Tile&);
-
-// For 1 to kTileRows rows and 1 to kTileColumns columns. With Word::Float, b may also be of a half type, which is
-// widened on the way; b_stride then counts its elements.
-TileKernel tile_kernel(int64_t rows, int64_t columns, Word word, DType b_dtype = DType::Float32);
-
-// The height of the next tile. The last two share their rows evenly, since a tile of one or two rows waits on loads.
-constexpr int64_t next_tile_rows(int64_t remaining) {
-  if (remaining <= kTileRows) return remaining;
-  return remaining < kTileRows + 4 ? (remaining + 1) / 2 : kTileRows;
-}
-
-// Covers any number of rows and columns with tiles. Column c + kTileColumns of b starts `panel_stride` words after
-// column c: kTileColumns for a plain matrix, and words * kTileColumns after pack_panels.
-void multiply_tiles(const Tile& whole, int64_t rows, int64_t columns, int64_t panel_stride, Word word);
 
 // ---- Finishing ----
 

@@ -1,6 +1,7 @@
 // A step is cut into blocks of samples and units. A block multiplies by its part of the recurrent weight and runs its
 // cells at once, so a step is one parallel region, and each thread keeps its part of the packed weight in its cache.
 
+#include "kernels/gemm/panel_product.h"
 #include "kernels/gemm/tile.h"
 #include "kernels/parallel.h"
 #include "kernels/rnn.h"
@@ -66,16 +67,9 @@ class PackedWeight {
     const LocalScratch<float> packed(in_place ? 0 : block.rows * stride);
     if (!in_place) pack_left(rows, block.rows, depth_, word_, packed.data(), stride);
     for (int64_t part = 0; part < parts_; ++part) {
-      const Tile tile{.a = in_place ? static_cast<const float*>(rows.data) : packed.data(),
-                      .a_row_stride = stride,
-                      .a_depth_stride = 1,
-                      .b = panel(block.unit, part),
-                      .b_stride = kTileColumns,
-                      .c = sums + (part * kTileColumns),
-                      .c_stride = parts_ * kTileColumns,
-                      .depth = words_,
-                      .accumulate = false};
-      multiply_tiles(tile, block.rows, block.units, 0, word_);
+      multiply_plain(
+          {block.rows, block.units, words_}, {in_place ? static_cast<const float*>(rows.data) : packed.data(), stride},
+          {panel(block.unit, part), kTileColumns}, {sums + (part * kTileColumns), parts_ * kTileColumns}, false, word_);
     }
   }
 

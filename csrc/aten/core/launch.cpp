@@ -62,10 +62,15 @@ Placement place(const char* name, c10::ArrayRef<Use> uses, Arithmetic arithmetic
 
 void launch_command(const Placement& placement, const char* name, c10::ArrayRef<Use> uses, std::function<void()> run) {
   driver::Command command{.name = name, .run = std::move(run), .host_time = placement.host_time};
+  const bool is_observed = driver::any_observer.load(std::memory_order_relaxed) || placement.queue.is_capturing();
   if (driver::wants_accesses(placement.queue)) {
     for (const Use& use : uses) {
-      if (is_present(use) && use.tensor->numel() > 0) command.accesses.push_back(describe(*use.tensor, use.touch));
+      const bool matters = is_observed || (use.touch & driver::kWrite) != 0;  // frozen weights ask only for writes
+      if (matters && is_present(use) && use.tensor->numel() > 0)
+        command.accesses.push_back(describe(*use.tensor, use.touch));
     }
+  }
+  if (is_observed) {
     const Arithmetic& stated = placement.arithmetic;
     command.cost = driver::cost_of(command.accesses, stated.unit, stated.operations, stated.selected_bytes);
   }

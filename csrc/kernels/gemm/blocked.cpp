@@ -42,7 +42,7 @@ bool sums_are_result(const GemmParams& params, Word word) {
 }
 
 // Rows of a that are transposed on the way are packed a group at a time, and must not crowd the cache.
-int64_t deepest_block(const GemmParams& params) { return params.a.column_stride == 1 ? 768 : 256; }
+int64_t deepest_block(const GemmParams& params) { return params.a.column_stride == 1 ? 1024 : 256; }
 
 // At most `most` of the `remaining` rows, leaving no very low tile behind.
 constexpr int64_t next_rows(int64_t remaining, int64_t most) {
@@ -92,10 +92,8 @@ class BlockedProduct {
     int64_t row, rows, column, columns, first, depth;
   };
 
-  // With few rows, the wait for the first block counts, so it is a small one.
   int64_t block_columns(int64_t columns) const {
-    const int64_t words = params_.m <= 256 ? block_words() / (panels_ != nullptr ? 4 : 2) : block_words();
-    return even_piece(columns, words / words_ / kTileColumns * kTileColumns, kTileColumns);
+    return even_piece(columns, block_words() / words_ / kTileColumns * kTileColumns, kTileColumns);
   }
 
   // A b that is small enough for the L1 cache as it lies, and is not used often enough to repay a copy.
@@ -125,8 +123,8 @@ class BlockedProduct {
     const int64_t words = words_in(block.depth, word_);
     const bool looks_ahead = words >= 2 * kLookaheadDepth;
     // Beside narrow tiles, fetching long rows by hand costs more than the hardware's prefetcher misses.
-    const bool fetches_rows =
-        kLanes > 8 || params_.a.column_stride != 1 || (is_of_tall_ && block.column == 0 && words <= 512);
+    const bool fetches_rows = kLanes > 8 || params_.a.column_stride != 1 ||
+                              (is_of_tall_ && block.column == 0 && (words <= 512 || params_.n <= 48));
     const int64_t group = even_piece(block.rows, kGroupRows, kTileRows);
     Lookahead next_block;
     bool fetches_block = false;

@@ -90,8 +90,8 @@ Strategy choose_strategy(GemmParams& params, PackedWeight*& packed) {
     if (small_left && dots_win && params.k >= 2 * kLanes) return multiply_dots;
     // Either way the sums are the same, as long as both left operands have contiguous rows.
     const bool stays_packed = packed != nullptr && params.a.column_stride == 1 && is_packable(params);
-    if (!stays_packed && params.m <= 128 && (fills_vectors || params.m <= 48) && params.k > 2 * params.m &&
-        params.n > 2 * params.m) {
+    const bool is_low = params.m <= 48 || (kLanes > 8 && params.m <= 128 && fills_vectors);
+    if (!stays_packed && is_low && params.k > 2 * params.m && params.n > 2 * params.m) {
       turn();
     }
     return multiply_blocked;

@@ -18,6 +18,7 @@ from torch_npu.compiler._layouts import choose_layouts
 from torch_npu.compiler._lower import lower
 from torch_npu.compiler._outline import outline
 from torch_npu.compiler._program import Program, publish
+from torch_npu.compiler._resampling import keep_interpolation_whole
 from torch_npu.compiler._simplify import simplify
 from torch_npu.compiler._sources import sources_of
 from torch_npu.compiler._streams import names_streams, run_as_written
@@ -94,6 +95,7 @@ def compile_module(module: fx.GraphModule, inputs: Sequence[Any], options: dict[
     chosen = _checked(options)
     if names_streams(module):
         return run_as_written(module)
+    keep_interpolation_whole(module)
 
     def compiler(traced: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
         return compile_graph(traced, chosen)

@@ -12,9 +12,31 @@ _SIZES = (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default)
 
 
 def simplify(graph: Graph) -> None:
+    _drop_unit_factors(graph)
     _drop_needless_views(graph)
     _remove_unused_views(graph)
     _hoist_sizes(graph)
+
+
+def _drop_unit_factors(graph: Graph) -> None:
+    """As in ``x / 1.0``, where nothing could tell the result from ``x``, since it is only read, and gives new tensors."""
+    if any(op.may_write for op in graph.ops):
+        return
+    aliased = set(graph.outputs).union(*(op.inputs for op in graph.ops if op.is_view or not op.traced))
+    same: dict[Value, Value] = {}
+    ops = []
+    for original in graph.ops:
+        op = original.with_inputs(same)
+        scales = op.target in (aten.mul.Tensor, aten.div.Tensor) and not op.kwargs and len(op.inputs) == 1
+        if scales and op.args[1] == 1 and op.outputs[0] not in aliased and _is_like(op.args[0], op.outputs[0]):
+            same[op.outputs[0]] = op.args[0]
+        else:
+            ops.append(op)
+    graph.ops = ops
+
+
+def _is_like(value: Value, other: Value) -> bool:
+    return value.kind == other.kind and value.strides == other.strides
 
 
 def _drop_needless_views(graph: Graph) -> None:

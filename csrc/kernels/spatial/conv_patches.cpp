@@ -90,57 +90,57 @@ void copy_planar_patches(const Layer& layer, int64_t image, Range channels, Rang
   }
 }
 
-// target[pixel][tap][channel] in float32, for some pixels of a batch whose channels are last. Rows have a vector to
-// spare.
+// target[pixel][tap][channel] in float32, for some columns of one row of the output, from an input with its channels
+// last. Each run of values may spill into the next, which is written later, and the last into a spare vector.
 template <class T>
-void copy_interleaved_patches(const Layer& layer, Range pixels, float* target, int64_t pitch) {
+void copy_interleaved_patches(const Layer& layer, int64_t image, int64_t row, Range columns, float* target, int64_t pitch) {
   const Image& input = layer.input;
   const Sliding& sliding = layer.sliding;
   const int64_t channels = input.channels;
-  const int64_t height = layer.output.size[kHeight];
-  const int64_t width = layer.output.size[kWidth];
-  const int64_t taps_across = sliding.kernel[kWidth];
-  const bool taps_adjoin = sliding.dilation[kWidth] * input.stride[kWidth] == channels;
+  const int64_t taps = sliding.kernel[kWidth];
+  const int64_t step = sliding.stride[kWidth] * input.stride[kWidth];
   const T* const data = static_cast<const T*>(input.data);
   const int64_t last = offset_of({input.size[0] - 1, 0, input.size[kHeight] - 1, input.size[kWidth] - 1}, input.stride);
-  // Each run may spill into the next, which is written later.
-  const auto copy = [&](int64_t from, int64_t count, float* to) {
-    if (from + count + kLanes > last) {
-      return for_each_vector(count,
-                             [&](int64_t index, auto lanes) { store(to + index, load(data + from + index, lanes)); });
-    }
-    for (int64_t index = 0; index < count; index += kLanes) store(to + index, load(data + from + index));
-  };
-  const auto clear = [](int64_t count, float* to) {
-    for (int64_t index = 0; index < count; index += kLanes) store(to + index, Vec{});
-  };
-  Extent at{pixels.first / width / height, 0, pixels.first / width % height, pixels.first % width};
-  for (int64_t pixel = 0; pixel < pixels.count; ++pixel, target += pitch) {
-    const int64_t left = input_index(sliding, kWidth, at[kWidth], 0);
-    const bool is_one_run =
-        taps_adjoin && left >= 0 && input_index(sliding, kWidth, at[kWidth], taps_across - 1) < input.size[kWidth];
-    float* to = target;
-    for (int64_t down = 0; down < sliding.kernel[kHeight]; ++down, to += taps_across * channels) {
-      const int64_t row = input_index(sliding, kHeight, at[kHeight], down);
-      const int64_t start = (at[0] * input.stride[0]) + (row * input.stride[kHeight]);
-      if (row < 0 || row >= input.size[kHeight]) {
-        clear(taps_across * channels, to);
-      } else if (is_one_run) {
-        copy(start + (left * input.stride[kWidth]), taps_across * channels, to);
+  const auto copy = [=](int64_t from, int64_t count, float* to, int64_t pixels) {
+    for (; pixels > 0; --pixels, from += step, to += pitch) {
+      if (from + count + kLanes <= last) [[likely]] {
+        for (int64_t index = 0; index < count; index += kLanes) store(to + index, load(data + from + index));
       } else {
-        for (int64_t across = 0; across < taps_across; ++across) {
-          const int64_t column = left + (across * sliding.dilation[kWidth]);
-          const bool is_inside = column >= 0 && column < input.size[kWidth];
-          is_inside ? copy(start + (column * input.stride[kWidth]), channels, to + (across * channels))
-                    : clear(channels, to + (across * channels));
-        }
+        for_each_vector(count, [&](int64_t index, auto lanes) { store(to + index, load(data + from + index, lanes)); });
       }
     }
-    if (++at[kWidth] < width) continue;
-    at[kWidth] = 0;
-    if (++at[kHeight] < height) continue;
-    at[kHeight] = 0;
-    ++at[0];
+  };
+  const auto clear = [=](int64_t count, float* to, int64_t pixels) {
+    for (; pixels > 0; --pixels, to += pitch) {
+      for (int64_t index = 0; index < count; index += kLanes) store(to + index, Vec{});
+    }
+  };
+  // Where all the taps across are inside and adjoin, they are one run.
+  const Range leftmost = outputs_inside(layer, kWidth, 0);
+  const Range rightmost = outputs_inside(layer, kWidth, taps - 1);
+  const int64_t end = columns.first + columns.count;
+  const bool adjoin = sliding.dilation[kWidth] * input.stride[kWidth] == channels;
+  const int64_t inner = adjoin ? std::clamp(leftmost.first, columns.first, end) : end;
+  const int64_t inner_end = std::clamp(rightmost.first + rightmost.count, inner, end);
+  for (int64_t down = 0; down < sliding.kernel[kHeight]; ++down, target += taps * channels) {
+    const int64_t line = input_index(sliding, kHeight, row, down);
+    if (line < 0 || line >= input.size[kHeight]) {
+      clear(taps * channels, target, columns.count);
+      continue;
+    }
+    const auto source_of = [&](int64_t column) { return offset_of({image, 0, line, column}, input.stride); };
+    const auto copy_by_taps = [&](int64_t first, int64_t stop) {
+      for (int64_t column = first; column < stop; ++column) {
+        for (int64_t across = 0; across < taps; ++across) {
+          const int64_t at = input_index(sliding, kWidth, column, across);
+          float* to = target + ((column - columns.first) * pitch) + (across * channels);
+          at >= 0 && at < input.size[kWidth] ? copy(source_of(at), channels, to, 1) : clear(channels, to, 1);
+        }
+      }
+    };
+    copy_by_taps(columns.first, inner);
+    copy(source_of(input_index(sliding, kWidth, inner, 0)), taps * channels, target + ((inner - columns.first) * pitch), inner_end - inner);
+    copy_by_taps(inner_end, end);
   }
 }
 
@@ -288,9 +288,15 @@ class InterleavedPatches {
 
   void multiply(Range pixels, float* patches) const {
     parallel_for(pixels.count, is_small_ ? pixels.count : grain_for(depth_), [&](int64_t begin, int64_t end) {
-      dispatch_compute_type(layer_.input.dtype, [&]<class T>(T) {
-        copy_interleaved_patches<T>(layer_, {pixels.first + begin, end - begin}, patches + (begin * pitch_), pitch_);
-      });
+      const auto copy = dispatch_compute_type(layer_.input.dtype, []<class T>(T) { return copy_interleaved_patches<T>; });
+      const int64_t height = layer_.output.size[kHeight];
+      const int64_t width = layer_.output.size[kWidth];
+      while (begin < end) {
+        const int64_t pixel = pixels.first + begin;
+        const Range columns{pixel % width, std::min(width - (pixel % width), end - begin)};
+        copy(layer_, pixel / width / height, pixel / width % height, columns, patches + (begin * pitch_), pitch_);
+        begin += columns.count;
+      }
     });
     if (whole_.data() != nullptr) return multiply_packed(product_for(pixels, patches, {0, panels_}), whole_.data());
     parallel_tasks(panels_, [&](int64_t panel) {
@@ -326,7 +332,7 @@ bool patches_forward(const Layer& layer) {
   const int64_t plane = dense_strides(output.size)[0];
   if (layer.input.channel_stride == 1 && output.channel_stride == 1 && has_dense_pixels(output, output.channels) &&
       (output.size[0] == 1 || output.stride[0] == plane * output.channels)) {
-    if (filter.outputs < 32 && filter.taps > 1) return false;
+    if (filter.outputs < 32 && filter.inputs >= kLanes && filter.taps > 1) return false;
     InterleavedPatches(layer).run();
     return true;
   }

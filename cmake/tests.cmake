@@ -18,6 +18,10 @@ foreach(isa IN LISTS NPU_INSTRUCTION_SETS)
   if(NOT isa STREQUAL "default" AND NOT cpuinfo MATCHES " ${isa}(bw)? ")
     set_tests_properties(kernels_${isa} PROPERTIES DISABLED TRUE)
   endif()
+  if(isa STREQUAL "avx512" AND cpuinfo MATCHES " amx_bf16 ")
+    add_test(NAME kernels_without_amx COMMAND ${CMAKE_COMMAND} -E env NPU_INSTRUCTION_SET=${isa} NPU_WITHOUT_AMX=1
+      LD_LIBRARY_PATH=${PROJECT_BINARY_DIR}/lib/${isa}:${ONETBB_DIRECTORY} $<TARGET_FILE:kernel_tests>)
+  endif()
 endforeach()
 
 file(GLOB driver_tests CONFIGURE_DEPENDS test/cpp/driver/*.cpp test/cpp/checks/*.cpp)

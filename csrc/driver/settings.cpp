@@ -99,7 +99,8 @@ Settings read_settings() {
           .capacity = read_capacity(chip, ids.size()),
           .chip = chip,
           .launch_blocking = read_switch("ASCEND_LAUNCH_BLOCKING"),
-          .fallback_forbidden = read_switch("TORCH_NPU_FALLBACK_CPU_DISABLE")};
+          .fallback_forbidden = read_switch("TORCH_NPU_FALLBACK_CPU_DISABLE"),
+          .amx_forbidden = read_switch("TORCH_NPU_AMX_DISABLE")};
 }
 
 }  // namespace npu::driver

@@ -20,6 +20,7 @@ struct Settings {
   chip::Chip chip;
   bool launch_blocking;
   bool fallback_forbidden;
+  bool amx_forbidden;
 };
 
 // These read the environment on every call.

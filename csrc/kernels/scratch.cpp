@@ -14,6 +14,8 @@ namespace {
 
 constexpr size_t kSmallestBlock = size_t{4} << 10;
 constexpr size_t kHugePage = size_t{2} << 20;
+// On small pages, a block that fills much of the L2 cache would crowd some of its sets.
+constexpr size_t kLargestSmallBlock = size_t{512} << 10;
 constexpr size_t kIdleLimit = size_t{96} << 20;
 
 // Exact sizes from malloc let AddressSanitizer see a kernel overrun its scratch.
@@ -56,8 +58,8 @@ const void* this_thread() {
 
 ScratchBlock acquire_scratch(size_t bytes) {
   if (!kRecycle) return {::operator new(bytes, std::align_val_t{64}), bytes};
-  bytes =
-      bytes > kHugePage ? (bytes + kHugePage - 1) & ~(kHugePage - 1) : std::bit_ceil(std::max(bytes, kSmallestBlock));
+  bytes = bytes > kLargestSmallBlock ? (bytes + kHugePage - 1) & ~(kHugePage - 1)
+                                     : std::bit_ceil(std::max(bytes, kSmallestBlock));
   {
     Pool& blocks = pool();
     const std::scoped_lock lock(blocks.mutex);

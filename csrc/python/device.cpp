@@ -8,6 +8,7 @@
 #include "checks/memory_history.h"
 #include "driver/launch.h"
 #include "driver/machine.h"
+#include "kernels/amx/choice.h"
 #include "kernels/parallel.h"
 #include "kernels/types.h"
 #include "python/bindings.h"
@@ -104,6 +105,7 @@ void bind_machine(py::module_& module) {
   module.def("visible_devices", [] { return current_settings().physical_ids; });
   module.def("capacity", [] { return current_settings().capacity; });
   module.def("instruction_set", kernels::instruction_set);
+  module.def("uses_amx", kernels::amx::is_used);
   module.def("kernel_thread_count", kernels::thread_count);
   module.def("launch_counts", [] {
     return py::dict("native"_a = driver::launch_counts(driver::Path::Native),

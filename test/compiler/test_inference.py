@@ -231,6 +231,63 @@ def test_odd_shapes_keep_their_values_and_strides(name):
     assert fast(x).is_contiguous()
 
 
+WIDE_LAYERS = {
+    "patches with a stride": (lambda: normalised(96, 130, 3, nn.ReLU(), stride=2), (2, 96, 19, 22)),
+    "small planes": (lambda: normalised(100, 120, 1, nn.GELU()), (6, 100, 5, 5)),
+    "7x7 depthwise": (lambda: normalised(128, 128, 7, nn.Hardswish(), groups=128), (2, 128, 14, 13)),
+    "linear": (lambda: nn.Sequential(nn.Linear(160, 250), nn.GELU()), (3, 50, 160)),
+}
+
+
+@pytest.mark.parametrize("dtype", COMPUTE_DTYPES)
+@pytest.mark.parametrize("name", WIDE_LAYERS)
+def test_wide_layers_are_right_and_the_same_when_packed(name, dtype):
+    make, shape = WIDE_LAYERS[name]
+    model, x = make().eval().to("npu", dtype), torch.randn(shape).to("npu", dtype)
+    fast = torch.compile(model, backend="npu", fullgraph=True)
+    first = fast(x)
+    assert_near(first, exact_result(model, x), roundings=3)
+    assert all(torch.equal(fast(x), first) for _ in range(2))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("mode", ["nearest", "bilinear", "bicubic"])
+def test_interpolation_is_right_and_stays_whole_at_fixed_sizes(mode, dynamic):
+    def resized(x):
+        return F.interpolate(x, scale_factor=2.0, mode=mode).sin()
+
+    fast = torch.compile(resized, backend="npu", dynamic=dynamic, fullgraph=True)
+    for side in (5, 8) if dynamic else (5,):
+        x = torch.randn(2, 3, side, 7, requires_grad=True)
+        given = x.detach().npu().requires_grad_()
+        with torch.enable_grad():
+            expected, result = resized(x), fast(given)
+            torch.testing.assert_close(result.cpu(), expected)
+            expected.sum().backward()
+            result.sum().backward()
+        torch.testing.assert_close(given.grad.cpu(), x.grad)
+    with torch.enable_grad(), launches() as counts:
+        fast(given)
+    assert dynamic or any("upsample" in name for kind in counts.values() for name in kind)
+
+
+def test_a_factor_of_one_is_dropped_only_where_nothing_could_tell():
+    def scaled(x, whole):
+        return (x / 1.0) @ x, x * 1, (whole / 1).dtype, torch.view_as_real((x + 0j) * 1 + 1)
+
+    x, whole = torch.randn(4, 4).npu(), torch.arange(3).npu()
+    x[0, 0] = torch.inf
+    result = torch.compile(scaled, backend="npu")(x, whole)
+    assert result[1].data_ptr() != x.data_ptr() and result[2] == torch.float32
+    for index in (0, 1, 3):
+        torch.testing.assert_close(result[index], scaled(x, whole)[index], equal_nan=True)
+    fast = torch.compile(lambda x: (x / 1.0) @ x, backend="npu")
+    fast(x)
+    with launches() as counts:
+        fast(x)
+    assert list(counts["native"]) == ["mm"]
+
+
 def test_a_result_may_go_to_the_host():
     model, x = nn.Sequential(nn.Conv2d(4, 8, 3), nn.Conv2d(8, 8, 3)).npu(), torch.randn(2, 4, 8, 8).npu()
     result = torch.compile(lambda x: model(x).cpu(), backend="npu")(x)

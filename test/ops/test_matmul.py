@@ -167,3 +167,12 @@ def test_half_products_refuse_other_dtypes_as_the_cpu_does(multiply):
             multiply(torch.ones(2, 2, dtype=torch.float16, device=device))
         messages.add(str(caught.value))
     assert len(messages) == 1
+
+
+def test_amx_can_be_switched_off():
+    source = """
+        import torch, torch_npu
+        ones = torch.ones(256, 256, device="npu")
+        print((ones @ ones).mean().item(), torch_npu._C.uses_amx())
+    """
+    assert output_of(source, TORCH_NPU_AMX_DISABLE=" 1 ").split() == ["256.0", "False"]

@@ -36,7 +36,8 @@ def _drop_unit_factors(graph: Graph) -> None:
 
 
 def _is_like(value: Value, other: Value) -> bool:
-    return value.kind == other.kind and value.strides == other.strides
+    """A complex product would turn an infinity into NaN."""
+    return not value.example.is_complex() and value.kind == other.kind and value.strides == other.strides
 
 
 def _drop_needless_views(graph: Graph) -> None:

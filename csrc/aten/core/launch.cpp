@@ -5,6 +5,8 @@
 #include "aten/core/storage_bounds.h"
 #include "driver/cost.h"
 #include "driver/host.h"
+#include "driver/machine.h"
+#include "kernels/amx/choice.h"
 #include "kernels/parallel.h"
 #include "runtime/streams.h"
 
@@ -24,6 +26,7 @@ void follow_thread_count() {
   const int count = at::get_num_threads();
   const int before = std::exchange(last_seen, count);
   if (count == before) return;
+  if (before == 0) kernels::amx::allow(!driver::started_settings().amx_forbidden);
   if (!ever_followed.exchange(true) || before != 0 || driver::on_main_thread()) kernels::set_thread_count(count);
 }
 

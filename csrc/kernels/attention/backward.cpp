@@ -42,7 +42,7 @@ class BackwardSpan {
         gradients_(gradients),
         layout_(params, 0),
         word_(gradients.grad_out.matrix.dtype == params.query.matrix.dtype
-                  ? word_for(params.query.matrix.dtype, params.key.matrix.dtype)
+                  ? plain_word_for(params.query.matrix.dtype, params.key.matrix.dtype)
                   : Word::Float),
         key_(memory.take(kBlock * layout_.key_stride)),
         key_columns_(memory.take(params.key_size * kBlock)),

@@ -71,7 +71,7 @@ void hide_outside_band(const ScoreBlock& block, float* scores) {
   }
 }
 
-// Only called where word_for() gives pairs, so the CPU has the instruction.
+// Only called where words are pairs, so the CPU has the instruction.
 NPU_INLINE Vec round_to_pairs([[maybe_unused]] Vec low, [[maybe_unused]] Vec high) {
   Vec pairs{};
 #if defined(__AVX512F__)

@@ -11,7 +11,7 @@ class ForwardSpan {
  public:
   ForwardSpan(const AttentionParams& params, Carver& memory)
       : params_(params),
-        word_(word_for(params.query.matrix.dtype, params.key.matrix.dtype)),
+        word_(plain_word_for(params.query.matrix.dtype, params.key.matrix.dtype)),
         key_words_(words_in(params.key_size, word_)),
         key_stride_(round_up(key_words_ + round_up(words_in(params.rope_size, word_), kLanes), kLanes)),
         scale_(deferred_scale(params)),

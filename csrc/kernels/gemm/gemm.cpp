@@ -37,19 +37,6 @@ void multiply_nothing(const GemmParams& params) {
   }
 }
 
-// Products that share b and whose rows follow one another are one product.
-void fold_batch(GemmParams& params) {
-  if (params.batch == 1 || params.b.batch_stride != 0) return;
-  if (params.m == 1) {
-    params.a.row_stride = params.a.batch_stride;
-    params.out.row_stride = params.out.batch_stride;
-    params.addend.row_stride = params.addend.batch_stride;
-  }
-  const int64_t rows = params.m;
-  if (!rows_follow(params.a, rows) || !rows_follow(params.out, rows) || !rows_follow(params.addend, rows)) return;
-  params.m *= std::exchange(params.batch, 1);
-}
-
 // The stride along a size of one means nothing, so it is set to what the fast paths look for.
 template <class Pointer>
 void settle_strides(StridedMatrix<Pointer>& matrix, int64_t rows, int64_t columns) {
@@ -295,9 +282,9 @@ void multiply_packed(const GemmParams& params, const float* panels) {
 }
 
 void gemm_serial(const GemmParams& params) {
-  if (is_empty(params)) return;
-  GemmParams restated = params;
   PackedWeight* none = nullptr;
+  if (is_empty(params) || multiply_on_tiles(params, none, 1)) return;
+  GemmParams restated = params;
   const Strategy strategy = choose_strategy(restated, none);
   run_batches(restated, strategy, 0, restated.batch);
 }
@@ -309,11 +296,12 @@ void gemm(const GemmParams& params, PackedWeight* packed) {
   restated.epilogue = nullptr;
   if (const int64_t slices = depth_slices(params); slices > 1) {
     run_in_slices(restated, slices);
+  } else if (multiply_on_tiles(params, packed, threads_at_hand())) {
+    return;
   } else {
     const Strategy strategy = choose_strategy(restated, packed);
     const bool is_blocked = strategy == multiply_blocked;
-    if (is_blocked && epilogue != nullptr && restated.out.column_stride == 1 &&
-        restated.out.row_stride == epilogue->row_length() && restated.n == epilogue->row_length()) {
+    if (is_blocked && epilogue != nullptr && has_rows_of(*epilogue, restated)) {
       restated.epilogue = std::exchange(epilogue, nullptr);
     }
     is_blocked ? run_blocked(restated, packed) : run_in_parallel(restated, strategy, nullptr);

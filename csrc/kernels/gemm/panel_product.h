@@ -3,6 +3,7 @@
 // The inner loops of large products. The operands' layouts are fixed, so that the loop over depth is little else than
 // loads and multiply-adds: a core that another hardware thread shares has no room for more.
 
+#include "kernels/amx/amx.h"
 #include "kernels/gemm/tile.h"
 
 namespace npu::kernels {
@@ -36,19 +37,15 @@ struct PanelProduct {
 
 void multiply_panels(const PanelProduct& product, Word word = Word::Float);
 
-template <class Float>
-struct PlainRows {
-  Float* data;
-  int64_t stride;
-};
-
-struct ProductSize {
-  int64_t rows, columns, depth;
-};
+// The fastest format for multiply_plain.
+Word plain_word_for(DType a, DType b);
 
 // The same for a b with plain rows. Whole vectors of c are written.
 inline void multiply_plain(ProductSize size, PlainRows<const float> a, PlainRows<const float> b, PlainRows<float> c,
                            bool accumulate, Word word) {
+  if constexpr (amx::kIsCompiled) {
+    if (word == Word::BFloat16Pair && amx::is_used()) return amx::multiply_plain(size, a, b, c, accumulate);
+  }
   multiply_panels({.rows = size.rows,
                    .columns = round_up(size.columns, kLanes),
                    .depth = size.depth,

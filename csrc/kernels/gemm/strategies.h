@@ -3,6 +3,9 @@
 // The ways to compute one product on one thread. Each reads the first batch of its parameters, and needs m, n, k > 0.
 // The order in which each sums depends on k alone, so results do not depend on how rows and columns are split.
 
+#include <utility>
+
+#include "kernels/epilogue.h"
 #include "kernels/gemm/tile.h"
 #include "kernels/staging.h"
 
@@ -35,10 +38,33 @@ void multiply_dots(const GemmParams& params);
 void multiply_tiny(const GemmParams& params);
 constexpr int64_t kTinyDepth = 8;
 
+// The whole batch on AMX, on so many threads. False if the vectors must do it. If the tiles have a copy of b by then,
+// `packed` becomes null, since the two would replace each other's on every call.
+bool multiply_on_tiles(GemmParams params, PackedWeight*& packed, int64_t threads);
+
 // Whether a batch of matrices is also one tall matrix.
 template <class Pointer>
 bool rows_follow(const StridedMatrix<Pointer>& matrix, int64_t rows) {
   return matrix.batch_stride == rows * matrix.row_stride;
+}
+
+// Products that share b and whose rows follow one another are one product.
+inline void fold_batch(GemmParams& params) {
+  if (params.batch == 1 || params.b.batch_stride != 0) return;
+  if (params.m == 1) {
+    params.a.row_stride = params.a.batch_stride;
+    params.out.row_stride = params.out.batch_stride;
+    params.addend.row_stride = params.addend.batch_stride;
+  }
+  const int64_t rows = params.m;
+  if (!rows_follow(params.a, rows) || !rows_follow(params.out, rows) || !rows_follow(params.addend, rows)) return;
+  params.m *= std::exchange(params.batch, 1);
+}
+
+// Whether parts of the result are as an epilogue takes them.
+inline bool has_rows_of(const Epilogue& epilogue, const GemmParams& params) {
+  return params.out.column_stride == 1 && params.out.row_stride == epilogue.row_length() &&
+         params.n == epilogue.row_length();
 }
 
 // The same product, computed as out^T = b^T a^T.

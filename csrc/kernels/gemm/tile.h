@@ -60,6 +60,16 @@ NPU_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) {
   }
 }
 
+template <class Float>
+struct PlainRows {
+  Float* data;
+  int64_t stride;
+};
+
+struct ProductSize {
+  int64_t rows, columns, depth;
+};
+
 // ---- Packing. Sources have any strides and compute dtype; BFloat16Pair needs a bfloat16 source. ----
 
 // target[row * stride + word] from source[rows, depth]. Rows are padded with zeros to whole vectors.

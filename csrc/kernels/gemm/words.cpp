@@ -18,7 +18,7 @@ std::chrono::nanoseconds time_of_tile() {
   auto shortest = std::chrono::nanoseconds::max();
   for (int attempt = 0; attempt < 200; ++attempt) {
     const auto start = std::chrono::steady_clock::now();
-    multiply_plain({kTileRows, kTileColumns, kDepth}, {zeros, 0}, {zeros, 0}, {sums, kTileColumns}, false, kWord);
+    multiply_panels({kTileRows, kTileColumns, kDepth, zeros, 0, zeros, 0, sums, kTileColumns, kTileColumns, 0}, kWord);
     shortest = std::min<std::chrono::nanoseconds>(shortest, std::chrono::steady_clock::now() - start);
   }
   return shortest;
@@ -46,6 +46,10 @@ Word word_for([[maybe_unused]] DType a, [[maybe_unused]] DType b) {
   }
 #endif
   return Word::Float;
+}
+
+Word plain_word_for(DType a, DType b) {
+  return a == DType::BFloat16 && b == DType::BFloat16 && amx::is_used() ? Word::BFloat16Pair : word_for(a, b);
 }
 
 }  // namespace npu::kernels

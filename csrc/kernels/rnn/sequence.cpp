@@ -43,7 +43,7 @@ class PackedWeight {
  public:
   PackedWeight(const Matrix& first, int64_t depth, int64_t hidden, int64_t parts, int64_t part_stride)
       : dtype_(first.dtype),
-        word_(word_for(dtype_, dtype_)),
+        word_(plain_word_for(dtype_, dtype_)),
         depth_(depth),
         words_(words_in(depth, word_)),
         parts_(parts),

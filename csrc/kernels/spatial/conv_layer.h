@@ -73,7 +73,14 @@ struct Layer {
   void write(Range channels, const Box& box, const float* staged, const Extent& staged_size, int64_t pitch) const;
 };
 
-enum FilterLayout : int64_t { kPanelLayout = 1, kDepthwiseLayout, kWinogradLayout, kWinogradTapsLayout, kPatchLayout };
+enum FilterLayout : int64_t {
+  kPanelLayout = 1,
+  kDepthwiseLayout,
+  kWinogradLayout,
+  kWinogradTapsLayout,
+  kPatchLayout,
+  kTileLayout
+};
 
 // A whole filter as an algorithm reads it: the layer's packed copy, or else scratch for this call.
 class StagedFilter {
@@ -131,6 +138,10 @@ bool pointwise_filter_gradient(const Layer& layer);
 
 // For a plain layer in two dimensions with enough output channels. Returns false, having done nothing, for any other.
 bool patches_forward(const Layer& layer);
+
+// The same on AMX, also for a transposed layer without a stride. Returns false where that is not the fastest way, or
+// declines the values, and the result must then be computed again.
+bool tiles_forward(Layer& layer);
 
 // A product per small planar image would pack the weights again for each, and leave lanes idle. With bfloat16 it can
 // still win, through the CPU's own instructions. So can a forward pass on short vectors, which reads the weights in

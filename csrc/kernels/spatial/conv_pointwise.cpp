@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "kernels/amx/choice.h"
 #include "kernels/gemm.h"
 #include "kernels/simd.h"
 #include "kernels/spatial/conv_layer.h"
@@ -68,13 +69,17 @@ bool pointwise_forward(const Layer& layer) {
   if (!is_pointwise(layer)) return false;
   const auto input = as_matrices(layer.input);
   const auto output = as_matrices(layer.output);
-  if (!input || !output || prefers_direct(layer, !layer.transposed)) return false;
-  gemm({.m = dense_strides(layer.input.size)[0],
-        .n = layer.filter.outputs,
-        .k = layer.filter.inputs,
+  const Filter& filter = layer.filter;
+  const int64_t plane = dense_strides(layer.input.size)[0];
+  if (!input || !output) return false;
+  if (prefers_direct(layer, !layer.transposed) && !amx::suits(plane, filter.outputs, filter.inputs, filter.dtype))
+    return false;
+  gemm({.m = plane,
+        .n = filter.outputs,
+        .k = filter.inputs,
         .batch = layer.input.size[0],
         .a = read_only(*input),
-        .b = read_only(as_matrix(layer.filter)),
+        .b = read_only(as_matrix(filter)),
         .out = *output,
         .addend = {layer.bias},
         .epilogue = layer.epilogue},

@@ -51,7 +51,9 @@ void forward(Layer layer, const void* bias, const Epilogue* epilogue, PackedWeig
   }
   if (direct_depthwise_forward(layer)) return;
   if (has_narrow_groups(layer.filter)) return depthwise_forward(layer);
-  if (pointwise_forward(layer) || (winograd_pays(layer) && winograd_forward(layer)) || patches_forward(layer)) return;
+  if (tiles_forward(layer) || pointwise_forward(layer) || (winograd_pays(layer) && winograd_forward(layer)) ||
+      patches_forward(layer))
+    return;
   direct_forward(layer);
 }
 

@@ -203,6 +203,18 @@ TEST(Convolution, ProductsOfPatches) {
   }
 }
 
+TEST(Convolution, ShapesThatSuitAmx) {
+  const Case shapes[] = {{1, 9, 97, {1, 1, 41, 71}, square(3, 2, 1)},  {1, 150, 130, {3, 1, 9, 12}, square(3, 2, 1)},
+                         {1, 70, 101, {5, 1, 5, 7}, square(1, 1, 0)},  {1, 81, 83, {2, 1, 6, 11}, square(3, 1, 3, 2)},
+                         {1, 64, 65, {1, 1, 17, 18}, square(3, 1, 0)}, {1, 3, 80, {2, 1, 67, 70}, square(6, 5, 0)},
+                         {1, 1, 96, {1, 1, 30, 33}, square(9, 2, 4)}};
+  for (const Case& shape : shapes) {
+    for (int variant = 0; variant < 6; ++variant) check(shape, kComputeTypes[variant / 2], variant % 2 == 0);
+  }
+  check({1, 90, 100, {1, 1, 20, 20}, square(2, 2, 0)}, DType::Float32, false, true);
+  check({1, 90, 100, {1, 1, 20, 20}, square(2, 2, 0)}, DType::Float16, true, true);
+}
+
 TEST(Convolution, Winograd) {
   check_layouts({1, 35, 33, {3, 1, 15, 23}, square(3, 1, 1)});
   check_layouts({1, 67, 70, {2, 1, 8, 7}, square(3, 1, 1)});

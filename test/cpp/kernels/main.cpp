@@ -2,6 +2,7 @@
 
 #include <cstdlib>
 
+#include "kernels/amx/choice.h"
 #include "kernels/types.h"
 
 TEST(Library, IsTheRequestedInstructionSet) {
@@ -11,5 +12,6 @@ TEST(Library, IsTheRequestedInstructionSet) {
 
 int main(int argc, char** argv) {
   testing::InitGoogleTest(&argc, argv);
+  npu::kernels::amx::allow(std::getenv("NPU_WITHOUT_AMX") == nullptr);
   return RUN_ALL_TESTS();
 }

@@ -1,6 +1,8 @@
 #include "kernels/elementwise.h"
 
+#include "kernels/adam_passes.h"
 #include "kernels/convert.h"
+#include "kernels/copy.h"
 #include "kernels/parallel.h"
 #include "kernels/simd.h"
 
@@ -28,12 +30,11 @@ bool is_linear(const LoopShape& shape, const LoopStrides& strides, int64_t step)
 template <class T>
 class TileRunner {
  public:
-  TileRunner(std::span<const Step> steps, const ElementwiseLoop& loop)
+  TileRunner(std::span<const Step> steps, const ElementwiseLoop& loop, bool prefetches)
       : steps_(steps), loop_(loop), row_at_a_time_(loop.shape.dims == 1 || loop.shape.sizes[0] >= kLongRow) {
     const int64_t buffers = assign_buffers();
     tile_ = std::min(steps.size() > 1 ? kLargestChainTile : kLargestTile,
                      kArenaElements / buffers / kSmallestTile * kSmallestTile);
-    const bool prefetches = steps.size() > 1 && loop.shape.elements() > kLargestCachedLoop;
     for (size_t index = 0; index < loop.operands.size(); ++index) {
       const Operand& operand = loop.operands[index];
       if (operand.data == nullptr) {
@@ -43,8 +44,11 @@ class TileRunner {
       }
       one_run_[index] =
           row_at_a_time_ || is_linear(loop.shape, operand.strides, 1) || is_linear(loop.shape, operand.strides, 0);
-      if (prefetches && operand.data != nullptr && is_linear(loop.shape, operand.strides, 1))
+      const auto is_same = [&](uint8_t other) { return loop.operands[other].data == operand.data; };
+      if (prefetches && operand.data != nullptr && is_linear(loop.shape, operand.strides, 1) &&
+          std::none_of(streamed_, streamed_ + streamed_count_, is_same)) {
         streamed_[streamed_count_++] = index;
+      }
     }
   }
 
@@ -178,37 +182,164 @@ class TileRunner {
   bool row_at_a_time_;
 };
 
-void run_range(std::span<const Step> steps, const ElementwiseLoop& loop, int64_t begin, int64_t end) {
-  if (loop.integer) return TileRunner<int64_t>(steps, loop).run(begin, end);
-  TileRunner<float>(steps, loop).run(begin, end);
+bool is_transposed(const Operand& operand) { return operand.strides[0] > 1 && operand.strides[1] == 1; }
+
+// Runs one step with its function for rows.
+class RowRunner {
+ public:
+  static bool suits(const Step& step, const ElementwiseLoop& loop) {
+    if (loop.integer || step.output < 0 || loop.shape.sizes[0] < kShortestRow) return false;
+    const Operand& output = loop.operands[step.output];
+    const auto has_rows = [](const Operand& each) {
+      return each.data == nullptr || (is_compute_type(each.dtype) && (each.strides[0] <= 1 || is_transposed(each)));
+    };
+    return output.strides[0] == 1 && (step.rounding == DType::Float32 || step.rounding == output.dtype) &&
+           std::ranges::all_of(loop.operands, has_rows);
+  }
+
+  RowRunner(const Step& step, const ElementwiseLoop& loop) : step_(step), loop_(loop) {}
+
+  void run(int64_t begin, int64_t end) const {
+    const int arity = step_.function->arity;
+    for (LoopCursor cursor(loop_.shape, begin); begin < end;) {
+      RowOperand rows[kMaxArity + 1];
+      bool transposes = false;
+      for (int index = 0; index <= arity; ++index) {
+        const Operand& each = operand(index);
+        rows[index] = each.data == nullptr ? RowOperand{const_cast<float*>(&each.real), DType::Float32, true, 0}
+                                           : RowOperand{advance(each.data, each.dtype, cursor.offset(each.strides)),
+                                                        each.dtype, each.strides[0] == 0, each.strides[1]};
+        transposes |= is_transposed(each);
+      }
+      const Patch patch = cursor.take_patch(end - begin);
+      if (patch.length < kLanes) {
+        TileRunner<float>({&step_, 1}, loop_, false).run(begin, begin + patch.length);
+      } else if (transposes) {
+        run_in_blocks(rows, patch);
+      } else {
+        step_.function->rows(rows, patch);
+      }
+      begin += patch.elements();
+    }
+  }
+
+ private:
+  static constexpr int64_t kShortestRow = 2 * kLanes;
+
+  const Operand& operand(int index) const {
+    return loop_.operands[index < step_.function->arity ? step_.arguments[index] : step_.output];
+  }
+
+  // Transposed arguments are turned a block at a time, which uses whole cache lines of theirs.
+  [[gnu::noinline]] void run_in_blocks(const RowOperand* rows, Patch patch) const {
+    constexpr int64_t kHeight = 32;
+    constexpr int64_t kWidth = 64;
+    alignas(64) float turned[kMaxArity][kHeight * (kWidth + kLanes)];
+    for (int64_t top = 0; top < patch.rows; top += kHeight) {
+      for (int64_t left = 0; left < patch.length;) {
+        const int64_t rest = patch.length - left;
+        const Patch block{rest < kWidth + kLanes ? rest : kWidth, std::min(kHeight, patch.rows - top)};
+        RowOperand part[kMaxArity + 1];
+        for (int index = 0; index <= step_.function->arity; ++index) {
+          const Operand& each = operand(index);
+          part[index] = rows[index];
+          if (each.data == nullptr) continue;
+          part[index].data = advance(rows[index].data, each.dtype, (left * each.strides[0]) + (top * each.strides[1]));
+          if (!is_transposed(each)) continue;
+          transpose_patch(turned[index], part[index].data, each.strides[0], each.dtype, block);
+          part[index] = {turned[index], each.dtype, false, block.length};
+        }
+        step_.function->rows(part, block);
+        left += block.length;
+      }
+    }
+  }
+
+  const Step& step_;
+  const ElementwiseLoop& loop_;
+};
+
+void run_loop(std::span<const Step> steps, const ElementwiseLoop& loop, bool is_cached) {
+  const bool prefetches = steps.size() > 1 && !is_cached;
+  const bool by_rows = steps.size() == 1 && RowRunner::suits(steps.front(), loop);
+  // Whole tiles, so that threads share no cache line and results do not depend on their number.
+  const int64_t elements = loop.shape.elements();
+  parallel_for(ceil_div(elements, kLargestTile), kGrainElements / kLargestTile, [&](int64_t first, int64_t last) {
+    const int64_t begin = first * kLargestTile;
+    const int64_t end = std::min(elements, last * kLargestTile);
+    if (by_rows) return RowRunner(steps.front(), loop).run(begin, end);
+    if (loop.integer) return TileRunner<int64_t>(steps, loop, prefetches).run(begin, end);
+    TileRunner<float>(steps, loop, prefetches).run(begin, end);
+  });
 }
+
+// The passes over one item as one program, which reads each array at most once and writes only its last value.
+struct JoinedProgram {
+  ElementwiseLoop loop;
+  std::vector<Step> steps;
+
+  JoinedProgram(std::span<const ListPass> passes, size_t item) : loop{passes.front().loops[item].shape, {}, 0} {
+    const auto written = [&](size_t pass) -> const Operand& {
+      return passes[pass].loops[item].operands[passes[pass].step.output];
+    };
+    // The last pass before `end` that writes the array, or else `end`.
+    const auto writer_of = [&](const Operand& operand, size_t end) {
+      for (size_t pass = end; pass-- > 0;) {
+        if (written(pass).data == operand.data) return pass;
+      }
+      return end;
+    };
+    // Until the operands are counted, the results of steps are numbered from kMaxProgramValues.
+    for (size_t pass = 0; pass < passes.size(); ++pass) {
+      Step& step = steps.emplace_back(passes[pass].step);
+      for (uint8_t& argument : std::span(step.arguments).first(step.function->arity)) {
+        const Operand& operand = passes[pass].loops[item].operands[argument];
+        const size_t writer = writer_of(operand, pass);
+        argument = writer < pass ? kMaxProgramValues + writer : input_for(operand);
+      }
+    }
+    loop.inputs = static_cast<int>(loop.operands.size());
+    for (size_t pass = 0; pass < passes.size(); ++pass) {
+      const bool is_last = writer_of(written(pass), passes.size()) == pass;
+      steps[pass].rounding = written(pass).dtype;
+      steps[pass].output = static_cast<int8_t>(is_last ? std::ssize(loop.operands) : -1);
+      if (is_last) loop.operands.push_back(written(pass));
+    }
+    for (Step& step : steps) {
+      for (uint8_t& argument : step.arguments) {
+        if (argument >= kMaxProgramValues) argument -= kMaxProgramValues - loop.operands.size();
+      }
+    }
+  }
+
+  size_t input_for(const Operand& operand) {
+    const auto found = std::ranges::find(loop.operands, operand.data, &Operand::data);
+    if (operand.data != nullptr && found != loop.operands.end()) return found - loop.operands.begin();
+    loop.operands.push_back(operand);
+    return loop.operands.size() - 1;
+  }
+};
+
+int64_t elements_in(const ElementwiseLoop& loop) { return loop.shape.elements(); }
 
 }  // namespace
 
 void elementwise(std::span<const Step> steps, std::span<const ElementwiseLoop> loops) {
-  const auto size = [](const ElementwiseLoop& loop) { return loop.shape.elements(); };
-  parallel_over_items(loops, size, [&](const ElementwiseLoop& loop) {
-    // Whole tiles, so that threads share no cache line and results do not depend on their number.
-    const int64_t elements = size(loop);
-    parallel_for(ceil_div(elements, kLargestTile), kGrainElements / kLargestTile, [&](int64_t first, int64_t last) {
-      run_range(steps, loop, first * kLargestTile, std::min(elements, last * kLargestTile));
-    });
+  parallel_over_items(loops, elements_in, [&](const ElementwiseLoop& loop) {
+    run_loop(steps, loop, elements_in(loop) <= kLargestCachedLoop);
   });
 }
 
 void elementwise_in_turn(std::span<const ListPass> passes) {
-  constexpr int64_t kPiece = 2 * kLargestTile;
+  passes = passes.subspan(run_adam_passes(passes));
+  if (passes.empty()) return;
   const std::vector<ElementwiseLoop>& items = passes.front().loops;
-  const auto size = [](const ElementwiseLoop& loop) { return loop.shape.elements(); };
-  parallel_over_items(items, size, [&](const ElementwiseLoop& item) {
-    const int64_t elements = size(item);
-    parallel_for(ceil_div(elements, kPiece), grain_for(kPiece * std::ssize(passes)), [&](int64_t first, int64_t last) {
-      for (int64_t begin = first * kPiece; begin < last * kPiece; begin += kPiece) {
-        for (const ListPass& pass : passes) {
-          run_range({&pass.step, 1}, pass.loops[&item - items.data()], begin, std::min(elements, begin + kPiece));
-        }
-      }
-    });
+  int64_t total = 0;
+  for (const ElementwiseLoop& item : items) total += elements_in(item);
+  parallel_over_items(items, elements_in, [&](const ElementwiseLoop& item) {
+    if (elements_in(item) == 0) return;
+    const JoinedProgram program(passes, &item - items.data());
+    run_loop(program.steps, program.loop, total <= kLargestCachedLoop);
   });
 }
 

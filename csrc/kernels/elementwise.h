@@ -3,7 +3,8 @@
 // Note [Elementwise programs]
 // An elementwise kernel is a list of steps that runs tile by tile. Operands of any dtype and strides are brought into
 // float32 (or int64) tiles that stay in the L1 cache, each step maps tiles to a tile, and results are converted back.
-// So a function is written once, and a chain of them makes one pass over memory.
+// So a function is written once, and a chain of them makes one pass over memory. A single step over rows of compute
+// dtypes needs no tiles: it converts in registers.
 
 #include <span>
 #include <string_view>
@@ -26,11 +27,23 @@ struct TileArgument {
 template <class T>
 using TileFunction = void (*)(T* result, const TileArgument<T>* arguments, int64_t count);
 
+// Rows of a compute dtype where they lie.
+struct RowOperand {
+  void* data;
+  DType dtype;
+  bool repeats;  // one element for each row
+  int64_t row_stride;
+};
+
+// The arguments, and then the result. A row holds at least one vector.
+using RowFunction = void (*)(const RowOperand* operands, Patch patch);
+
 struct ElementwiseFunction {
   std::string_view name;
   int arity;
   TileFunction<float> real;       // booleans are 0 and 1
   TileFunction<int64_t> integer;  // either may be null
+  RowFunction rows = nullptr;     // the same as `real`
 };
 
 // Null if there is none. They are listed in elementwise_functions.cpp.
@@ -68,8 +81,9 @@ struct ListPass {
   std::vector<ElementwiseLoop> loops;
 };
 
-// The passes in order, over a piece of one item at a time. An item's loop is equally long in each, and contiguous. Any
-// two operands are apart, or the same array of the same item.
+// The passes in order, as one program for each item, so their operands and steps are at most kMaxProgramValues. An
+// item's loop is equally long in each, contiguous, and real, with a result of a compute dtype. Any two operands are
+// apart, or the same array of the same item.
 NPU_KERNEL_API void elementwise_in_turn(std::span<const ListPass> passes);
 
 }  // namespace npu::kernels

@@ -38,6 +38,62 @@ __attribute__((flatten)) void map_reals(float* result, const TileArgument<float>
   }
 }
 
+using Group = std::array<Vec, kInterleaved>;
+using GroupPositions = std::array<int64_t, kInterleaved>;
+
+// The branches on its dtype always go the same way, and spare each function a copy for every mix of dtypes.
+class RowCursor {
+ public:
+  explicit RowCursor(const RowOperand& operand)
+      : operand_(operand), step_(operand.row_stride * (operand.dtype == DType::Float32 ? 4 : 2)) {}
+
+  void next_row() { operand_.data = static_cast<char*>(operand_.data) + step_; }
+
+  Group read(const GroupPositions& at) const {
+    return dispatch_compute_type(operand_.dtype, [&]<class T>(T) -> Group {
+      const auto* row = static_cast<const T*>(operand_.data);
+      if (!operand_.repeats) return {load(row + at[0]), load(row + at[1]), load(row + at[2]), load(row + at[3])};
+      const Vec value = splat(to_float(*row));
+      return {value, value, value, value};
+    });
+  }
+
+  void write(const GroupPositions& at, const Group& values) const {
+    dispatch_compute_type(operand_.dtype, [&]<class T>(T) {
+#pragma GCC unroll 4
+      for (int64_t each = 0; each < kInterleaved; ++each)
+        store(static_cast<T*>(operand_.data) + at[each], values[each]);
+    });
+  }
+
+ private:
+  RowOperand operand_;
+  int64_t step_;
+};
+
+// A row's last vectors overlap, since a partial one is slow. They do so only within a group, which is read before it is
+// written, so the result may be an argument.
+template <class Function, size_t... kIndex>
+__attribute__((flatten)) void map_rows(const RowOperand* operands, Patch patch) {
+  RowCursor arguments[] = {RowCursor(operands[kIndex])...};
+  RowCursor result(operands[sizeof...(kIndex)]);
+  for (int64_t row = 0; row < patch.rows; ++row, result.next_row(), (arguments[kIndex].next_row(), ...)) {
+    for (int64_t begin = 0; begin < patch.length;) {
+      GroupPositions at{begin, begin + kLanes, begin + (2 * kLanes), begin + (3 * kLanes)};
+      if (const int64_t left = patch.length - begin; left < (kInterleaved + 1) * kLanes) {
+        const int64_t last = left > kInterleaved * kLanes ? at[2] : patch.length - kLanes;
+        at = {begin, std::min(at[1], last), std::min(at[2], last), last};
+      }
+      const Group given[] = {arguments[kIndex].read(at)...};
+      Group values;
+#pragma GCC unroll 4
+      for (int64_t each = 0; each < kInterleaved; ++each) values[each] = Function{}(given[kIndex][each]...);
+      result.write(at, values);
+      begin = at[3] + kLanes;
+    }
+  }
+}
+
 template <class Function, class V, size_t... kIndex>
 __attribute__((flatten)) void map_integers(int64_t* result, const TileArgument<int64_t>* arguments, int64_t count) {
   const TileArgument<int64_t> own[] = {arguments[kIndex]...};
@@ -58,7 +114,7 @@ __attribute__((flatten)) void map_integers(int64_t* result, const TileArgument<i
 template <int kArity, class Function>
 constexpr ElementwiseFunction real(std::string_view name, Function /*function*/) {
   return [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
-    return ElementwiseFunction{name, kArity, map_reals<Function, kIndex...>, nullptr};
+    return ElementwiseFunction{name, kArity, map_reals<Function, kIndex...>, nullptr, map_rows<Function, kIndex...>};
   }(std::make_index_sequence<kArity>());
 }
 
@@ -71,7 +127,9 @@ constexpr ElementwiseFunction integer(std::string_view name, Function /*function
 
 template <int kArity, class V = Longs, class Function>
 constexpr ElementwiseFunction both(std::string_view name, Function function) {
-  return {name, kArity, real<kArity>(name, function).real, integer<kArity, V>(name, function).integer};
+  ElementwiseFunction result = real<kArity>(name, function);
+  result.integer = integer<kArity, V>(name, function).integer;
+  return result;
 }
 
 // A comparison's result as 0 and 1, in the type that was compared.
@@ -149,9 +207,9 @@ constexpr ElementwiseFunction kFunctions[] = {
     both<1>("sign", [](auto x) { return truth(x > 0) - truth(x < 0); }),
     real<2>("div", [](Vec a, Vec b) { return a / b; }),
     real<1>("reciprocal", [](Vec x) { return 1.0F / x; }),
-    real<4>("addcmul", [](Vec x, Vec a, Vec b, Vec value) { return x + value * a * b; }),
-    real<4>("addcdiv", [](Vec x, Vec a, Vec b, Vec value) { return x + value * a / b; }),
-    real<3>("lerp", [](Vec a, Vec b, Vec t) { return abs(t) < 0.5F ? a + t * (b - a) : b - (b - a) * (1.0F - t); }),
+    real<4>("addcmul", [](Vec x, Vec a, Vec b, Vec value) { return addcmul(x, a, b, value); }),
+    real<4>("addcdiv", [](Vec x, Vec a, Vec b, Vec value) { return addcdiv(x, a, b, value); }),
+    real<3>("lerp", [](Vec a, Vec b, Vec t) { return lerp(a, b, t); }),
     real<1>("square", [](Vec x) { return x * x; }),
     real<1>("cube", [](Vec x) { return x * x * x; }),
     real<1>("reciprocal_square", [](Vec x) { return 1.0F / (x * x); }),

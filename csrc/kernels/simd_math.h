@@ -29,6 +29,10 @@ NPU_INLINE Vec paired_polynomial(Vec x, float c0, float c1, Rest... rest) {
   }
 }
 
+NPU_INLINE Vec lerp(Vec a, Vec b, Vec t) { return abs(t) < 0.5F ? a + t * (b - a) : b - (b - a) * (1.0F - t); }
+NPU_INLINE Vec addcmul(Vec x, Vec a, Vec b, Vec value) { return x + value * a * b; }
+NPU_INLINE Vec addcdiv(Vec x, Vec a, Vec b, Vec value) { return x + value * a / b; }
+
 // e^x = 2^n e^r, with n the nearest integer to x / ln 2.
 NPU_INLINE Vec exp(Vec x) {
   constexpr float kRounder = 0x1.8p23F;  // adding it leaves an integer in the low bits

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from helpers import held_stream, launches, only_native
+from helpers import COMPUTE_DTYPES, held_stream, launches, only_native
 
 import torch_npu
 
@@ -105,3 +105,41 @@ def test_passes_that_queue_together_give_the_same_bits():
         result = passes(values.clone())
     assert torch.equal(result, expected)
     torch.testing.assert_close(expected.cpu(), passes(values.cpu()))
+
+
+@pytest.mark.parametrize("dtype", [*COMPUTE_DTYPES, torch.int32])
+def test_a_long_chain_of_passes_rounds_after_each(dtype):
+    def passes(whole):
+        first, second = (half.split([400_001, 0, 3, 99_996]) for half in whole.chunk(2))
+        results = []
+        for _ in range(7):
+            torch._foreach_mul_(first, 3)
+            results += torch._foreach_sub(first, second)
+            torch._foreach_add_(second, results[-4:], alpha=-2)
+            torch._foreach_clamp_max_(first, 99)
+            torch._foreach_abs_(second)
+        return torch.cat([whole, *results])
+
+    values = (9 * torch.randn(1_000_000)).to("npu", dtype)
+    with torch_npu.check("races"):
+        expected = passes(values.clone())
+    with held_stream():
+        result = passes(values.clone())
+    torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", COMPUTE_DTYPES)
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW])
+def test_adam_gives_the_same_bits_when_its_passes_queue_together(kind, dtype):
+    def trained(context):
+        parameters = [part.clone().requires_grad_() for part in values.split([600_001, 0, 5, 70_000])]
+        optimizer = kind(parameters, lr=0.1, eps=1e-3, foreach=True)
+        for step in range(3):
+            for parameter in parameters:
+                parameter.grad = (parameter.detach() + step).sin()
+            with context():
+                optimizer.step()
+        return [*parameters, *(state["exp_avg_sq"] for state in optimizer.state.values())]
+
+    values = torch.randn(670_006).to("npu", dtype)
+    torch.testing.assert_close(trained(held_stream), trained(lambda: torch_npu.check("races")), rtol=0, atol=0)

@@ -8,14 +8,16 @@ namespace {
 
 class JoinedPasses {
  public:
-  // Takes the pass only if it gives the same result a piece at a time.
+  // Takes the pass only if it gives the same result as a step of one program.
   bool join(kernels::ListPass& pass) {
     const std::scoped_lock lock(mutex_);
     if (closed_) return false;
     const auto same_size = [](const kernels::ElementwiseLoop& a, const kernels::ElementwiseLoop& b) {
       return a.shape.elements() == b.shape.elements();
     };
-    closed_ = !(passes_.empty() || std::ranges::equal(pass.loops, passes_.front().loops, same_size)) || !claim(pass);
+    values_ += pass.loops.front().operands.size() + 1;
+    closed_ = values_ > kernels::kMaxProgramValues ||
+              !(passes_.empty() || std::ranges::equal(pass.loops, passes_.front().loops, same_size)) || !claim(pass);
     if (closed_) return false;
     passes_.push_back(std::move(pass));
     return true;
@@ -33,6 +35,7 @@ class JoinedPasses {
   struct Array {
     uintptr_t end;
     size_t item;
+    kernels::DType dtype;
   };
 
   // Any two operands must be the same array of the same item, or apart.
@@ -40,13 +43,14 @@ class JoinedPasses {
     for (size_t item = 0; item < pass.loops.size(); ++item) {
       const kernels::ElementwiseLoop& loop = pass.loops[item];
       const int64_t elements = loop.shape.elements();
+      if (loop.integer || !kernels::is_compute_type(loop.operands[pass.step.output].dtype)) return false;
       for (const kernels::Operand& operand : loop.operands) {
         if (operand.data == nullptr || elements == 0) continue;
         if (loop.shape.dims != 1 || operand.strides[0] != 1) return false;
         const auto begin = reinterpret_cast<uintptr_t>(operand.data);
         const uintptr_t end = begin + (elements * kernels::size_of(operand.dtype));
-        const auto at = arrays_.try_emplace(begin, Array{end, item}).first;
-        if (at->second.end != end || at->second.item != item) return false;
+        const auto at = arrays_.try_emplace(begin, Array{end, item, operand.dtype}).first;
+        if (at->second.end != end || at->second.item != item || at->second.dtype != operand.dtype) return false;
         if (at != arrays_.begin() && std::prev(at)->second.end > begin) return false;
         if (std::next(at) != arrays_.end() && std::next(at)->first < end) return false;
       }
@@ -56,6 +60,7 @@ class JoinedPasses {
 
   std::mutex mutex_;
   bool closed_ = false;
+  size_t values_ = 0;  // at least as many as the program will have
   std::vector<kernels::ListPass> passes_;
   std::map<uintptr_t, Array> arrays_;
 };

@@ -117,11 +117,15 @@ TEST(Elementwise, EveryFunctionMatchesItsFormula) {
         loop.operands.push_back(contiguous(buffer));
       }
       const Step step{function, {0, 1, 2, 3, 4, 5}, static_cast<int8_t>(function->arity)};
+      const Step in_tiles[] = {step, {find_elementwise("identity"), {0}}};
+      elementwise(in_tiles, {&loop, 1});
+      const std::vector<double> from_tiles = buffers.back().values();
       elementwise({&step, 1}, {&loop, 1});
       for (int64_t at = 0; at < kSize; ++at) {
         double values[kMaxArity] = {};
         for (int index = 0; index < function->arity; ++index) values[index] = buffers[index][at];
         expect_rounded(buffers.back()[at], reference(values), dtype, name);
+        ASSERT_TRUE(buffers.back()[at] == from_tiles[at] || std::isnan(from_tiles[at])) << name;
       }
     }
   }
@@ -183,6 +187,22 @@ TEST(Elementwise, RunsAProgramOverAnyStrides) {
       ASSERT_EQ(product.at(at), rounded);
       expect_rounded(result.at(at), rounded + (3 * a.at(at)), result.buffer.dtype(), "add");
     }
+  }
+}
+
+TEST(Elementwise, RunsOneStepOverAnyStridesAndInPlace) {
+  std::mt19937 engine(3);
+  for (int trial = 0; trial < 300; ++trial) {
+    LoopShape shape = random_shape(engine);
+    if (trial < 150) shape = {2, {trial + 1, trial % 50 == 0 ? 700 : 35}};
+    Strided a(shape, kComputeTypes[engine() % 3], false, engine);
+    Strided b(shape, kComputeTypes[engine() % 3], true, engine);
+    const Strided before = a;
+    const ElementwiseLoop loop{shape, {a.operand(), b.operand(), {.real = 2}, a.operand()}, 3};
+    const Step step{find_elementwise("add"), {0, 1, 2}, 3};
+    elementwise({&step, 1}, {&loop, 1});
+    for (int64_t at = 0; at < shape.elements(); ++at)
+      expect_rounded(a.at(at), before.at(at) + (2 * b.at(at)), a.buffer.dtype(), "add");
   }
 }
 

@@ -14,7 +14,7 @@ struct PassPattern {
 };
 
 constexpr std::string_view kArrayLetters = "pgmvd";  // parameter, gradient, mean, mean square and denominator
-constexpr PassPattern kAdamW[] = {{"mul", "p0p"}, {"lerp", "mg1m"}, {"mul", "v2v"},   {"addcmul", "vgg3v"},
+constexpr PassPattern kAdamW[] = {{"mul", "p0p"}, {"lerp", "mg1m"}, {"mul", "v2v"},  {"addcmul", "vgg3v"},
                                   {"sqrt", "vd"}, {"div", "d4d"},   {"add", "d56d"}, {"addcdiv", "pmd7p"}};
 
 struct AdamItem {
@@ -83,7 +83,7 @@ template <class T>
     const Vec denominator = pass_result<T>(root + number(5));
     store(m + at, mean, lanes);
     store(v + at, square, lanes);
-    streams && lanes == kLanes ? store_past_cache(d + at, denominator) : store(d + at, denominator, lanes);
+    streams&& lanes == kLanes ? store_past_cache(d + at, denominator) : store(d + at, denominator, lanes);
     store(p + at, addcdiv(decayed, mean, denominator, number(7)), lanes);
   });
   finish_stores_past_cache();

@@ -4,8 +4,8 @@
 
 namespace npu::kernels {
 
-// If the passes of elementwise_in_turn begin with those of torch.optim's Adam or AdamW, runs them in registers, with the
-// same results. Returns how many it ran.
+// If the passes of elementwise_in_turn begin with those of torch.optim's Adam or AdamW, runs them in registers, with
+// the same results. Returns how many it ran.
 size_t run_adam_passes(std::span<const ListPass> passes);
 
 }  // namespace npu::kernels

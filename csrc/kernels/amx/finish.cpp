@@ -59,6 +59,34 @@ void Finisher::store_rows(Finisher& self, int64_t most) {
   if (self.params_.epilogue != nullptr) self.params_.epilogue->apply(corner, end - first, self.columns_);
 }
 
+// Whole parts of a float32 result, whose epilogue begins in the registers.
+void Finisher::store_staged_rows(Finisher& self, int64_t most) {
+  constexpr int kRows = 4;
+  const EpilogueStages& stages = *self.stages_;  // NOLINT(bugprone-unchecked-optional-access)
+  const int64_t first = self.done_;
+  const int64_t end = std::min(self.rows_, first + most);
+  if (self.columns_ < kSquareSide || end % kRows != 0) return store_rows<float>(self, most);
+  self.done_ = end;
+  const int64_t stride = self.out_.row_stride;
+  float* const corner = static_cast<float*>(self.out_.data) + (first * stride);
+  float* target = corner;
+  for (int64_t top = first; top < end; top += kRows, target += kRows * stride) {
+    Vec sums[kRows][2];
+#pragma GCC unroll 4
+    for (int row = 0; row < kRows; ++row) {
+      const Vec low = load(self.sums_ + ((top + row) * kSquareSide)),
+                high = load(self.sums_ + ((top + row) * kSquareSide) + kSide);
+      self.finite_ = still_finite(self.finite_, low, high);
+      sums[row][0] = low + self.bias_[0];
+      sums[row][1] = high + self.bias_[1];
+    }
+    stages.apply(sums, target, self.channel_);
+#pragma GCC unroll 4
+    for (int row = 0; row < kRows; ++row) store_row(target + (row * stride), sums[row][0], sums[row][1], ~0U);
+  }
+  if (stages.rest() != nullptr) stages.rest()->apply(corner, end - first, kSquareSide);
+}
+
 void Finisher::store_any_rows(Finisher& self, int64_t most) {
   const int64_t first = self.done_;
   const int64_t end = self.done_ = std::min(self.rows_, first + most);
@@ -78,12 +106,17 @@ Finisher::Finisher(const GemmParams& params) : params_(params), advance_(store_a
   // The instruction that rounds to bfloat16 flushes subnormals, which only a product of bfloat16 may.
   if (is_plain(params) && (params.out.dtype != DType::BFloat16 || params.a.dtype == DType::BFloat16)) {
     advance_ = dispatch_compute_type(params.out.dtype, []<class Out>(Out) { return store_rows<Out>; });
+    if (params.alpha == 1 && params.activation == GemmActivation::None && params.addend.row_stride == 0) {
+      stages_ = EpilogueStages::of(params.epilogue);
+      if (stages_) advance_ = store_staged_rows;
+    }
   }
 }
 
 void Finisher::start(int64_t batch, int64_t row, int64_t column, int64_t rows, int64_t columns) {
   out_ = params_.out.from(row, column, batch);
   addend_ = params_.addend.from(row, column, batch);
+  channel_ = column;
   rows_ = rows;
   columns_ = columns;
   done_ = 0;

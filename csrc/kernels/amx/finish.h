@@ -1,7 +1,7 @@
 #pragma once
 
 #include "kernels/amx/tiles.h"
-#include "kernels/epilogue.h"
+#include "kernels/epilogue_stages.h"
 
 namespace npu::kernels::amx {
 
@@ -28,13 +28,15 @@ class Finisher {
 
   template <class Out>
   static void store_rows(Finisher& self, int64_t most);
+  static void store_staged_rows(Finisher& self, int64_t most);
   static void store_any_rows(Finisher& self, int64_t most);
 
   const GemmParams& params_;
   void (*advance_)(Finisher&, int64_t);
+  std::optional<EpilogueStages> stages_;
   OutputMatrix out_;  // from the square's corner, as is the addend
   Matrix addend_;
-  int64_t rows_ = 0, columns_ = 0, done_ = 0;
+  int64_t channel_ = 0, rows_ = 0, columns_ = 0, done_ = 0;
   uint16_t finite_ = 0xffff;
   Vec bias_[2]{};
   alignas(64) float row_bias_[kSquareSide]{};

@@ -12,7 +12,7 @@ namespace {
 
 constexpr int kDotRows = kVectorRegisters == 32 ? 6 : 3;
 constexpr int kDotColumns = 4;
-constexpr int64_t kPrefetchDistance = 512;
+constexpr int64_t kPrefetchBytes = 2048;
 
 struct Dots {
   const float* a;  // packed
@@ -35,27 +35,43 @@ void multiply_dot_tile(const Dots& dots) {
   for (int64_t column = 0; column < kDotColumns; ++column) {
     b[column] = static_cast<const B*>(dots.b) + (std::min(column, dots.columns - 1) * dots.b_stride);
   }
-  const auto step = [&](int64_t index, auto count) __attribute__((always_inline)) {
+  // A vector of each row of a from the word on, by what `right_of` makes of each column.
+  const auto step = [&](int64_t word, const auto& right_of) __attribute__((always_inline)) {
     Vec left[Rows];
 #pragma GCC unroll 8
-    for (int row = 0; row < Rows; ++row) left[row] = load(dots.a + (row * dots.a_stride) + (index / kPerWord));
+    for (int row = 0; row < Rows; ++row) left[row] = load(dots.a + (row * dots.a_stride) + word);
 #pragma GCC unroll 4
     for (int column = 0; column < kDotColumns; ++column) {
-      __builtin_prefetch(b[column] + index + kPrefetchDistance, 0, 2);
-      Vec right;
-      if constexpr (kWord == Word::Float) {
-        right = load(b[column] + index, count);
-      } else {
-        right = load_pairs(b[column] + index, count);
-      }
+      const Vec right = right_of(b[column]);
 #pragma GCC unroll 8
       for (int row = 0; row < Rows; ++row) sums[row][column] = multiply_add<kWord>(left[row], right, sums[row][column]);
     }
   };
-  constexpr std::integral_constant<int64_t, kLanes * kPerWord> kStep;
+  const auto plain_step = [&](int64_t index, int64_t count) __attribute__((always_inline)) {
+    step(index / kPerWord, [&](const B* column) __attribute__((always_inline)) {
+      if constexpr (kWord == Word::Float) {
+        return load(column + index, count);
+      } else {
+        return load_pairs(column + index, count);
+      }
+    });
+  };
+  constexpr int64_t kStep = kLanes * kPerWord;
+  constexpr int64_t kRun = sizeof(Vec) / sizeof(B);
   int64_t index = 0;
-  for (; index + kStep <= dots.depth; index += kStep) step(index, kStep);
-  if (index < dots.depth) step(index, dots.depth - index);
+  for (; index + kRun <= dots.depth; index += kRun) {
+#pragma GCC unroll 4
+    for (const B* column : b) __builtin_prefetch(column + index + (kPrefetchBytes / sizeof(B)), 0, 2);
+    if constexpr (std::is_same_v<B, BFloat16> && kWord == Word::Float) {
+      step(index, [&](const B* column) { return (Vec)((BitsVec)load_pairs(column + index, kRun) << 16); });
+      step(index + kLanes,
+           [&](const B* column) { return (Vec)((BitsVec)load_pairs(column + index, kRun) & 0xffff0000U); });
+    } else {
+      plain_step(index, kStep);
+      if constexpr (kRun > kStep) plain_step(index + kStep, kStep);
+    }
+  }
+  for (; index < dots.depth; index += kStep) plain_step(index, std::min(kStep, dots.depth - index));
 #pragma GCC unroll 8
   for (int row = 0; row < Rows; ++row) {
     const Vec totals = sum_each(sums[row][0], sums[row][1], sums[row][2], sums[row][3]);
@@ -78,6 +94,17 @@ const auto& dot_kernels(Word word, DType dtype) {
   return *dispatch_compute_type(dtype, []<class B>(B) { return &kDotKernels<Word::Float, B>; });
 }
 
+// A vector of bfloat16 pairs is widened most quickly to its even values and its odd ones, so the rows of a follow suit.
+void separate_pairs(float* rows, int64_t count, int64_t depth, int64_t stride) {
+  for (; count > 0; --count, rows += stride) {
+    for (float* run = rows; run + (2 * kLanes) <= rows + depth; run += 2 * kLanes) {
+      const Vec low = load(run), high = load(run + kLanes);
+      store(run, shuffle_pair<[](int lane) { return 2 * lane; }>(low, high));
+      store(run + kLanes, shuffle_pair<[](int lane) { return (2 * lane) + 1; }>(low, high));
+    }
+  }
+}
+
 }  // namespace
 
 void multiply_dots(const GemmParams& params) {
@@ -88,6 +115,7 @@ void multiply_dots(const GemmParams& params) {
   float* left = workspace.data();
   float* sums = left + (params.m * left_stride);
   pack_left(params.a, params.m, params.k, word, left, left_stride);
+  if (word == Word::Float && params.b.dtype == DType::BFloat16) separate_pairs(left, params.m, params.k, left_stride);
   const auto& kernels = dot_kernels(word, params.b.dtype);
   const int64_t height = even_piece(params.m, kDotRows, 1);
   for (int64_t start = 0; start < params.n; start += span) {

@@ -97,6 +97,8 @@ class _Standstill:
                 for _ in range(_LOOKS_FOR_PEERS):
                     time.sleep(shortest)
                     self._publish(store, rank)
+                    if (later := deadlocked(self._read_states(store, rank))).keys() > held.keys():
+                        verdict = _describe(held := later)  # with the ranks that were slower to say so
         return verdict
 
     def _publish(self, store: dist.Store, rank: int) -> None:

@@ -19,7 +19,7 @@ def simplify(graph: Graph) -> None:
 
 
 def _drop_unit_factors(graph: Graph) -> None:
-    """As in ``x / 1.0``, where nothing could tell the result from ``x``, since it is only read, and gives new tensors."""
+    """As in ``x / 1.0``, where the result is only read to make new tensors, so nothing could tell it from ``x``."""
     if any(op.may_write for op in graph.ops):
         return
     aliased = set(graph.outputs).union(*(op.inputs for op in graph.ops if op.is_view or not op.traced))

@@ -234,6 +234,7 @@ def test_odd_shapes_keep_their_values_and_strides(name):
 WIDE_LAYERS = {
     "patches with a stride": (lambda: normalised(96, 130, 3, nn.ReLU(), stride=2), (2, 96, 19, 22)),
     "small planes": (lambda: normalised(100, 120, 1, nn.GELU()), (6, 100, 5, 5)),
+    "one pixel": (lambda: nn.Sequential(nn.Conv2d(64, 130, 3), nn.ReLU()), (140, 64, 3, 3)),
     "7x7 depthwise": (lambda: normalised(128, 128, 7, nn.Hardswish(), groups=128), (2, 128, 14, 13)),
     "linear": (lambda: nn.Sequential(nn.Linear(160, 250), nn.GELU()), (3, 50, 160)),
 }

@@ -22,7 +22,8 @@ def _drop_unit_factors(graph: Graph) -> None:
     """As in ``x / 1.0``, where the result is only read to make new tensors, so nothing could tell it from ``x``."""
     if any(op.may_write for op in graph.ops):
         return
-    aliased = set(graph.outputs).union(*(op.inputs for op in graph.ops if op.is_view or not op.traced))
+    sharing = (op for op in graph.ops if op.is_view or not op.traced or "unsafe_" in str(op.target))
+    aliased = set(graph.outputs).union(*(op.inputs for op in sharing))
     same: dict[Value, Value] = {}
     ops = []
     for original in graph.ops:

@@ -34,7 +34,7 @@ NPU_INLINE void store_pieces(Vec first, Vec second, float* target, Vec& least) {
   if constexpr (std::is_same_v<T, float>) {
     store(target + (2 * kTileWords),
           high_halves(first_rest - truncated(first_rest), second_rest - truncated(second_rest)));
-    least = least_of(least, least_of((Vec)((BitsVec)first - 1), second));
+    least = least_of(least_of(least, first), second);
   }
 }
 

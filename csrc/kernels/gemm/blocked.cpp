@@ -122,9 +122,9 @@ class BlockedProduct {
       pack_panels(params_.b.from(block.first, block.column), block.depth, block.columns, word_, right_);
     const int64_t words = words_in(block.depth, word_);
     const bool looks_ahead = words >= 2 * kLookaheadDepth;
-    // Beside narrow tiles, fetching long rows by hand costs more than the hardware's prefetcher misses.
-    const bool fetches_rows = kLanes > 8 || params_.a.column_stride != 1 ||
-                              (is_of_tall_ && block.column == 0 && (words <= 512 || params_.n <= 48));
+    // Fetching long rows by hand costs more than the hardware's prefetcher misses.
+    const bool fetches_rows =
+        params_.a.column_stride != 1 || (is_of_tall_ && block.column == 0 && (words <= 512 || params_.n <= 48));
     const int64_t group = even_piece(block.rows, kGroupRows, kTileRows);
     Lookahead next_block;
     bool fetches_block = false;

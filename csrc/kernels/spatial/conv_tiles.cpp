@@ -184,6 +184,8 @@ bool tiles_pay(const Layer& layer, bool is_planar) {
   const Filter& filter = layer.filter;
   const int64_t pixels = volume(layer.output.size);
   if (!amx::suits(pixels, filter.outputs, depth_of(filter), filter.dtype)) return false;
+  // An epilogue would take the channels of a lone pixel as one row, and the planes as none.
+  if (is_planar && dense_strides(layer.output.size)[0] == 1) return false;
   if (filter.taps == 1 && layer.input.size == layer.output.size) {
     // It is a product as it lies, but small planes are better joined.
     return is_planar && layer.output.size[0] > 1 && dense_strides(layer.output.size)[0] < kLeastLonePlane;

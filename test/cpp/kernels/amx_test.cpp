@@ -176,6 +176,7 @@ TEST_F(Amx, ValuesThatPiecesCannotHoldStillGiveTheRightResult) {
     for (double& value : std::span(values).subspan(first)) value = std::ldexp(value, exponent);
     return values;
   };
+  expect_exact(DType::Float32, std::vector(a.size(), 0x1p-149), scaled(b, 0, 30), size);
   const int64_t last_row = (size.m - 1) * size.k;
   expect_exact(DType::Float32, scaled(a, last_row, -149), scaled(b, 0, 30), size);
   expect_exact(DType::Float32, scaled(a, 0, 30), scaled(b, 0, -140), size, 3);

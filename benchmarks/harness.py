@@ -10,7 +10,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -74,17 +74,40 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
         print("| " + " | ".join(map(str, row)) + " |", flush=True)
 
 
-def measure_peaks() -> tuple[float, float]:
-    """FLOP/s and bytes a second."""
+class Peaks(NamedTuple):
+    """Operations or bytes a second."""
+
+    vectors: float
+    memory: float
+    tiles: float  # AMX's, in bfloat16, or zero
+
+    def products(self, dtype: torch.dtype) -> float:
+        """Wider types take several products of tiles."""
+        return max(self.vectors, self.tiles / {torch.bfloat16: 1, torch.float16: 4, torch.float32: 6}[dtype])
+
+    def __str__(self) -> str:
+        tiles = f", {self.tiles / 1e9:.0f} on AMX in bfloat16" if self.tiles else ""
+        return f"{self.vectors / 1e9:.0f} GFLOP/s on vectors{tiles}, {self.memory / 1e9:.0f} GB/s read from memory"
+
+
+def measure_peaks() -> Peaks:
     with tempfile.TemporaryDirectory() as folder:
         program, source = Path(folder, "peak"), Path(__file__).with_name("peak.cpp")
         subprocess.run(["c++", "-std=c++20", "-O2", "-march=native", "-pthread", source, "-o", program], check=True)
-        flops, bandwidth = subprocess.check_output([program, str(torch.get_num_threads())]).split()
-    return float(flops) * 1e9, float(bandwidth) * 1e9
+        vectors, memory, tiles = subprocess.check_output([program, str(torch.get_num_threads())]).split()
+    return Peaks(float(vectors) * 1e9, float(memory) * 1e9, float(tiles) * 1e9 if uses_amx() else 0)
+
+
+def uses_amx() -> bool:
+    def after_a_launch() -> bool:
+        torch.ones(1, device="npu")
+        return torch_npu._C.uses_amx()
+
+    return bool(in_child(after_a_launch))
 
 
 def describe_machine() -> str:
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     model = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), "unknown CPU")
     cores, instructions = len(os.sched_getaffinity(0)), torch_npu._C.instruction_set()
-    return f"{model}, {cores} cores, {instructions}, torch {torch.__version__}"
+    return f"{model}, {cores} cores, {instructions}{' and AMX' if uses_amx() else ''}, torch {torch.__version__}"

@@ -92,8 +92,8 @@ def kernel_totals(name: str, side: Side) -> dict[str, Counter[str]]:
 
 
 def kernel_rows(names: list[str]) -> Iterator[list[str]]:
-    flops, bandwidth = measure_peaks()
-    print(f"Peaks: {flops / 1e9:.0f} GFLOP/s and {bandwidth / 1e9:.0f} GB/s", file=sys.stderr)
+    peaks = measure_peaks()
+    print(f"Peaks: {peaks}", file=sys.stderr)
     cases = [(name, dtype) for name in names for dtype in (DTYPES if name in DECODING else ["fp32"])]
     for name, dtype in cases:
         totals = in_child(functools.partial(kernel_totals, name, Side("npu", dtype=DTYPES[dtype])))
@@ -101,8 +101,12 @@ def kernel_rows(names: list[str]) -> Iterator[list[str]]:
         for kernel, total in sorted(totals.items(), key=lambda item: -item[1]["time"]):
             if total["time"] >= whole / 12:
                 seconds = total["time"] * 1e-6
-                arithmetic, memory = total["operations"] / seconds / flops, total["bytes"] / seconds / bandwidth
-                bound = f"{arithmetic:.0%} of arithmetic" if arithmetic > memory else f"{memory:.0%} of bandwidth"
+                flops = total["operations"] / seconds
+                arithmetic, memory = flops / peaks.vectors, total["bytes"] / seconds / peaks.memory
+                on_tiles = f", {flops / peaks.products(DTYPES[dtype]):.0%} of tiles" if peaks.tiles else ""
+                bound = (
+                    f"{arithmetic:.0%} of vectors{on_tiles}" if arithmetic > memory else f"{memory:.0%} of bandwidth"
+                )
                 title = f"{name}, {dtype}" if name in DECODING else name
                 yield [title, f"`{kernel}`", f"{seconds * 1e3:.1f}", f"{total['time'] / whole:.0%}", bound]
 

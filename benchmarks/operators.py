@@ -91,11 +91,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="a regular expression on the names")
     only = re.compile(parser.parse_args().only)
-    flops, bandwidth = measure_peaks()
-    print(f"{describe_machine()}: {flops / 1e9:.0f} GFLOP/s in float32, {bandwidth / 1e9:.0f} GB/s read from memory")
+    peaks = measure_peaks()
+    print(f"{describe_machine()}: {peaks}")
 
     def rate(kernel: Kernel, device: str, dtype: torch.dtype) -> str:
-        work, peak = (kernel.flops, flops) if kernel.flops else (kernel.elements * dtype.itemsize, bandwidth)
+        work, peak = (kernel.flops, peaks.vectors) if kernel.flops else (kernel.elements * dtype.itemsize, peaks.memory)
         speed = work / seconds(kernel, device, dtype)
         return f"{speed / 1e9:.0f} ({speed / peak:.0%})"
 

@@ -1,6 +1,13 @@
-// Prints the machine's float32 GFLOP/s and its memory read bandwidth in GB/s, on as many threads as the argument says.
+// Prints the vectors' float32 GFLOP/s, the memory read bandwidth in GB/s, and AMX's bfloat16 GFLOP/s or zero, on as
+// many threads as the argument says.
 
 #include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#if defined(__AMX_BF16__)
+#include <immintrin.h>
+#endif
 
 #include <algorithm>
 #include <chrono>
@@ -62,6 +69,31 @@ double best_seconds(int threads, const Work& work) {
   return best;
 }
 
+double tile_gigaflops([[maybe_unused]] int threads) {
+#if defined(__AMX_BF16__)
+  constexpr long kRequestPermission = 0x1023, kTileData = 18, kTileRounds = kRounds / 20;
+  if (syscall(SYS_arch_prctl, kRequestPermission, kTileData) != 0) return 0;
+  const double seconds = best_seconds(threads, [](int) {
+    alignas(64) static const struct {
+      unsigned char palette[16];
+      unsigned short row_bytes[16];
+      unsigned char rows[16];
+    } kShapes{{1}, {64, 64, 64, 64, 64, 64, 64, 64}, {16, 16, 16, 16, 16, 16, 16, 16}};
+    _tile_loadconfig(&kShapes);
+    for (long round = 0; round < kTileRounds; ++round) {
+      _tile_dpbf16ps(0, 4, 6);
+      _tile_dpbf16ps(1, 4, 7);
+      _tile_dpbf16ps(2, 5, 6);
+      _tile_dpbf16ps(3, 5, 7);
+    }
+    _tile_release();
+  });
+  return 2e-9 * threads * kTileRounds * 4 * 16 * 16 * 32 / seconds;
+#else
+  return 0;
+#endif
+}
+
 }  // namespace
 
 int main(int count, char** arguments) {
@@ -75,5 +107,6 @@ int main(int count, char** arguments) {
   std::fill_n(data, kVectors * threads, Vec{});
   const double reading = best_seconds(threads, [&](int index) { read({data + (index * kVectors), kVectors}); });
   std::free(data);
-  std::printf("%f %f\n", 2e-9 * threads * kRounds * kChains * kLanes / arithmetic, 4e-9 * threads * kFloats / reading);
+  std::printf("%f %f %f\n", 2e-9 * threads * kRounds * kChains * kLanes / arithmetic,
+              4e-9 * threads * kFloats / reading, tile_gigaflops(threads));
 }

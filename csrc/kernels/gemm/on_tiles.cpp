@@ -16,7 +16,8 @@ bool multiply_on_tiles(GemmParams params, PackedWeight*& packed, int64_t threads
   if (!amx::suits(params.m, params.n, params.k, dtype)) return false;
   const bool turns = params.out.column_stride != 1 && params.out.row_stride == 1;
   PackedWeight::Floats kept;
-  if (packed != nullptr && (params.batch == 1 || params.b.batch_stride == 0)) {
+  // The pieces of a wider type would take more room than the weight, and as long to fetch as splitting it does.
+  if (packed != nullptr && dtype == DType::BFloat16 && (params.batch == 1 || params.b.batch_stride == 0)) {
     const auto pack = [&](float* target) {
       amx::pack_operand(params.b.transposed(), params.n, params.k, turns ? amx::Side::Left : amx::Side::Right, target);
     };

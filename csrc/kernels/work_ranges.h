@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <optional>
+#include <tuple>
 #include <vector>
 
 #include "kernels/types.h"

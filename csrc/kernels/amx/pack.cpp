@@ -133,7 +133,8 @@ void Packer::advance_as(Packer& self, int64_t parts) {
     if (self.part_ < parts_per_step(kIsSplit, kTurns)) continue;
     self.part_ = 0;
     self.to_ += kAlongDepth ? kStepWords : self.stride_;
-    if ((self.index_ += kLength) < self.length_) continue;
+    self.index_ += kLength;
+    if (self.index_ < self.length_) continue;
     self.index_ = 0;
     self.run_ += kRuns;
     self.to_ = self.target_ += kAlongDepth ? self.stride_ : kStepWords;

@@ -77,7 +77,9 @@ struct Chores {
     result.step();
     if (!finisher.is_done()) {
       finisher.advance();
-    } else if (packer.parts_left() > 0 && (credit_ += pace_) >= kPart) {
+    } else if (packer.parts_left() > 0) {
+      credit_ += pace_;
+      if (credit_ < kPart) return;
       packer.advance(std::min(credit_ / kPart, packer.parts_left()));
       credit_ %= kPart;
     }

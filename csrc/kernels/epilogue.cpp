@@ -51,18 +51,12 @@ template <class T, class Target>
 template <class T>
 void activate_in_tiles(const Epilogue& epilogue, int64_t first, int64_t rows, int64_t columns) {
   alignas(64) float tile[kEpilogueTile];
-  alignas(64) float numbers[kMaxArity - 1][kLanes];
-  TileArgument<float> arguments[kMaxArity] = {{tile, -1}};
-  for (int index = 1; index < epilogue.activation->arity; ++index) {
-    store(numbers[index - 1], splat(epilogue.numbers[index - 1]));
-    arguments[index] = {numbers[index - 1], 0};
-  }
   const int64_t stride = epilogue.row_length();
-  if (std::is_same_v<T, float> && epilogue.slope == nullptr && epilogue.residual == nullptr) {
+  const bool has_long_runs = columns >= 8 * kLanes || columns == stride;  // or else the calls would take longest
+  if (std::is_same_v<T, float> && epilogue.slope == nullptr && epilogue.residual == nullptr && has_long_runs) {
     if (columns == stride) columns *= std::exchange(rows, 1);
     for (float* row = static_cast<float*>(epilogue.result) + first; rows > 0; --rows, row += stride) {
-      arguments[0].data = row;
-      epilogue.activation->real(row, arguments, columns);
+      epilogue.activate(row, row, columns);
     }
     return;
   }
@@ -77,11 +71,11 @@ void activate_in_tiles(const Epilogue& epilogue, int64_t first, int64_t rows, in
       scale_and_add<T>(epilogue, corner, height, width, splat(-kInfinity), tile, width);
       if constexpr (std::is_same_v<T, float>) {
         if (width == stride) {
-          epilogue.activation->real(result, arguments, height * width);
+          epilogue.activate(result, tile, height * width);
           continue;
         }
       }
-      epilogue.activation->real(tile, arguments, height * width);
+      epilogue.activate(tile, tile, height * width);
       for (int64_t row = 0; row < height; ++row) {
         for_each_vector(width, [&](int64_t column, auto lanes) {
           store(result + (row * stride) + column, load(tile + (row * width) + column, lanes), lanes);
@@ -118,6 +112,16 @@ void Epilogue::apply(void* corner, int64_t rows, int64_t columns) const {
     if (activation != nullptr && activation != relu) return activate_in_tiles<T>(*this, first, rows, columns);
     scale_and_add<T>(*this, first, rows, columns, splat(activation == relu ? 0.0F : -kInfinity), target, row_length());
   });
+}
+
+void Epilogue::activate(float* target, const float* source, int64_t count) const {
+  alignas(64) float constants[kMaxArity - 1][kLanes];
+  TileArgument<float> arguments[kMaxArity] = {{source, -1}};
+  for (int index = 1; index < activation->arity; ++index) {
+    store(constants[index - 1], splat(numbers[index - 1]));
+    arguments[index] = {constants[index - 1], 0};
+  }
+  activation->real(target, arguments, count);
 }
 
 void Epilogue::apply_to_all(int64_t elements) const {

@@ -32,6 +32,8 @@ struct Epilogue {
   // To parts of `rows` successive rows, each `columns` long, from the element at `corner`.
   void apply(void* corner, int64_t rows, int64_t columns) const;
   void apply_to_all(int64_t elements) const;
+  // The activation alone. The target may be the source.
+  void activate(float* target, const float* source, int64_t count) const;
 };
 
 // A batch norm in evaluation, or any part of one.

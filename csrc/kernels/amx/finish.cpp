@@ -45,8 +45,7 @@ void Finisher::store_rows(Finisher& self, int64_t most) {
   const Vec alpha = splat(self.params_.alpha);
   const Vec floor = splat(self.params_.activation == GemmActivation::Relu ? 0.0F : -kInfinity);
   const Vec low_bias = self.bias_[0], high_bias = self.bias_[1];
-  Out* const corner = static_cast<Out*>(self.out_.data) + (first * stride);
-  Out* target = corner;
+  Out* target = static_cast<Out*>(self.out_.data) + (first * stride);
   __mmask16 finite = self.finite_;
   for (int64_t row = first; row < end; ++row, target += stride) {
     const Vec low = load(self.sums_ + (row * kSquareSide)), high = load(self.sums_ + (row * kSquareSide) + second);
@@ -56,20 +55,21 @@ void Finisher::store_rows(Finisher& self, int64_t most) {
               mask);
   }
   self.finite_ = finite;
-  if (self.params_.epilogue != nullptr) self.params_.epilogue->apply(corner, end - first, self.columns_);
+  if (self.is_done()) self.apply_epilogue();
 }
 
-// Whole parts of a float32 result, whose epilogue begins in the registers.
+// Whole squares of a float32 result, whose epilogue begins in the registers.
 void Finisher::store_staged_rows(Finisher& self, int64_t most) {
   constexpr int kRows = 4;
   const EpilogueStages& stages = *self.stages_;  // NOLINT(bugprone-unchecked-optional-access)
   const int64_t first = self.done_;
   const int64_t end = std::min(self.rows_, first + most);
-  if (self.columns_ < kSquareSide || end % kRows != 0) return store_rows<float>(self, most);
+  if (self.columns_ < kSquareSide || self.rows_ % kRows != 0) return store_rows<float>(self, most);
   self.done_ = end;
   const int64_t stride = self.out_.row_stride;
   float* const corner = static_cast<float*>(self.out_.data) + (first * stride);
   float* target = corner;
+  const Epilogue* rest = stages.rest();
   for (int64_t top = first; top < end; top += kRows, target += kRows * stride) {
     Vec sums[kRows][2];
 #pragma GCC unroll 4
@@ -82,9 +82,17 @@ void Finisher::store_staged_rows(Finisher& self, int64_t most) {
     }
     stages.apply(sums, target, self.channel_);
 #pragma GCC unroll 4
-    for (int row = 0; row < kRows; ++row) store_row(target + (row * stride), sums[row][0], sums[row][1], ~0U);
+    for (int row = 0; row < kRows; ++row) {
+      float* place = rest != nullptr ? self.sums_ + ((top + row) * kSquareSide) : target + (row * stride);
+      store_row(place, sums[row][0], sums[row][1], ~0U);
+    }
   }
-  if (stages.rest() != nullptr) stages.rest()->apply(corner, end - first, kSquareSide);
+  if (rest == nullptr) return;
+  float* values = self.sums_ + (first * kSquareSide);
+  rest->activate(values, values, (end - first) * kSquareSide);
+  for (int64_t row = 0; row < end - first; ++row, values += kSquareSide) {
+    store_row(corner + (row * stride), load(values), load(values + kSide), ~0U);
+  }
 }
 
 void Finisher::store_any_rows(Finisher& self, int64_t most) {
@@ -99,7 +107,12 @@ void Finisher::store_any_rows(Finisher& self, int64_t most) {
   square.out = self.out_;
   square.addend = self.addend_;
   finish_sums(square, first, 0, end - first, self.columns_, self.sums_ + (first * kSquareSide), kSquareSide);
-  if (square.epilogue != nullptr) square.epilogue->apply(self.out_.from(first, 0).data, end - first, self.columns_);
+  if (self.is_done()) self.apply_epilogue();
+}
+
+// To the whole square, since a call costs as much as a few rows.
+void Finisher::apply_epilogue() const {
+  if (params_.epilogue != nullptr) params_.epilogue->apply(out_.data, rows_, columns_);
 }
 
 Finisher::Finisher(const GemmParams& params) : params_(params), advance_(store_any_rows) {

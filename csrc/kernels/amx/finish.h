@@ -30,6 +30,7 @@ class Finisher {
   static void store_rows(Finisher& self, int64_t most);
   static void store_staged_rows(Finisher& self, int64_t most);
   static void store_any_rows(Finisher& self, int64_t most);
+  void apply_epilogue() const;
 
   const GemmParams& params_;
   void (*advance_)(Finisher&, int64_t);

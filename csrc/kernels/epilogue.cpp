@@ -60,6 +60,14 @@ void activate_in_tiles(const Epilogue& epilogue, int64_t first, int64_t rows, in
     }
     return;
   }
+  if (epilogue.slope == nullptr && epilogue.residual == nullptr && columns >= kLanes && has_long_runs) {
+    RowOperand operands[kMaxArity + 1];
+    const int arity = epilogue.activation->arity;
+    operands[0] = operands[arity] = {static_cast<T*>(epilogue.result) + first, epilogue.dtype, false, stride};
+    std::array numbers = epilogue.numbers;
+    for (int index = 1; index < arity; ++index) operands[index] = {&numbers[index - 1], DType::Float32, true, 0};
+    return epilogue.activation->rows(operands, columns == stride ? Patch{rows * columns, 1} : Patch{columns, rows});
+  }
   const int64_t widest = std::min(columns, kEpilogueTile);
   const int64_t tallest = kEpilogueTile / widest;
   for (int64_t top = 0; top < rows; top += tallest) {

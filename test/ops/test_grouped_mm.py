@@ -84,3 +84,21 @@ def test_strict_mode_waits_as_the_chip_does():
         print(torch._grouped_mm(a, b, ends).sum().item(), torch_npu.launch_counts()["native"]["mm"])
     """
     assert output_of(source, TORCH_NPU_STRICT="1").split() == ["256.0", "2"]
+
+
+@pytest.mark.parametrize("width, turned", [(48, True), (48, False), (7, True)])
+def test_compiled_experts_of_transformers_use_it_where_it_serves(width, turned):
+    import transformers.integrations.moe  # noqa: F401
+
+    def experts(rows, weight, ends):
+        return torch.ops.transformers.grouped_mm_fallback(rows, weight.mT if turned else weight, ends).sin()
+
+    given = [torch.randn(LENGTH, width), torch.randn((5, 40, width) if turned else (5, width, 40)) / 4]
+    wide, on_npu = ([each.to(place).requires_grad_() for each in given] for place in (torch.float64, "npu"))
+    experts(*wide, offsets().cpu()).sum().backward()
+    torch.compiler.reset()
+    with launches() as counts:
+        torch.compile(experts, backend="npu", fullgraph=True)(*on_npu, offsets()).sum().backward()
+    assert counts["native"].get("_grouped_mm", 0) == (3 if width == 48 else 0)
+    for actual, exact in zip(on_npu, wide, strict=True):
+        torch.testing.assert_close(actual.grad.cpu().double(), exact.grad, rtol=1e-4, atol=1e-4)

@@ -11,6 +11,7 @@ from torch_npu import _C
 from torch_npu.compiler._epilogues import with_frozen_weight
 from torch_npu.compiler._fuse import Fused
 from torch_npu.compiler._ir import KNOWN_NAMESPACES, Graph, Op, Value, leaves, map_values
+from torch_npu.compiler._stand_ins import fastest_form
 
 # The schema types that take each kind of value as it is.
 _ACCEPTED: dict[type | tuple[type, ...], tuple[str, ...]] = {
@@ -39,9 +40,11 @@ def _needs_no_python(op: Op) -> bool:
 
 
 def _python_call(op: Op) -> Callable[[list[Any]], list[Any]]:
+    target = fastest_form(op.target)
+
     def call(inputs: list[Any]) -> list[Any]:
         args, kwargs = op.arguments_with(inputs)
-        result = op.target(*args, **kwargs)
+        result = target(*args, **kwargs)
         return leaves(result) if op.traced else [result]
 
     return call

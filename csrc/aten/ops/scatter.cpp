@@ -184,6 +184,12 @@ Tensor& index_copy_in_place(Tensor& self, int64_t given_dim, const Tensor& index
   return self;
 }
 
+Tensor index_copy(const Tensor& self, int64_t dim, const Tensor& index, const Tensor& source) {
+  if (!on_npu(self) || !self.is_contiguous()) return library<at::_ops::index_copy>(self, dim, index, source);
+  Tensor result = contiguous_copy(self, self.scalar_type());
+  return index_copy_in_place(result, dim, index, source);
+}
+
 Tensor& index_put_in_place(Tensor& self, const c10::List<OptionalTensor>& indices, const Tensor& values, bool adds,
                            bool unsafe) {
   LoopBuilder builder(self);
@@ -198,6 +204,7 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   m.impl("embedding_dense_backward", embedding_backward);
   m.impl("index_add", index_add);
   m.impl("index_add_", index_add_in_place);
+  m.impl("index_copy", index_copy);
   m.impl("index_copy_", index_copy_in_place);
   m.impl("_index_put_impl_", index_put_in_place);
   m.impl("scatter_.src", scatter_in_place<at::_ops::scatter__src, false>);

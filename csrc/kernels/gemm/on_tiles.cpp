@@ -27,7 +27,8 @@ bool multiply_on_tiles(GemmParams params, PackedWeight*& packed, int64_t threads
   }
   if (turns) params = transposed(params);
   // The tiles make a half type too quickly to hide an epilogue, which is then faster on long rows.
-  const bool is_fused = params.epilogue == nullptr || (params.out.dtype == DType::Float32 && has_rows_of(*params.epilogue, params));
+  const bool is_fused =
+      params.epilogue == nullptr || (params.out.dtype == DType::Float32 && has_rows_of(*params.epilogue, params));
   const Epilogue* later = is_fused ? nullptr : std::exchange(params.epilogue, nullptr);
   if (!amx::multiply(params, threads, {turns ? kept.get() : nullptr, turns ? nullptr : kept.get()})) return false;
   if (later != nullptr) later->apply_to_all(params.batch * params.m * params.n);

@@ -76,6 +76,12 @@ struct ElementwiseLoop {
 // elements as an input that no later step reads.
 NPU_KERNEL_API void elementwise(std::span<const Step> steps, std::span<const ElementwiseLoop> loops);
 
+inline int64_t elements_in(const ElementwiseLoop& loop) { return loop.shape.elements(); }
+
+// One of them. A chain fetches its operands ahead unless they are in the cache, as up to so many elements are.
+void run_elementwise_loop(std::span<const Step> steps, const ElementwiseLoop& loop, bool is_cached);
+constexpr int64_t kLargestCachedLoop = int64_t{1} << 20;
+
 struct ListPass {
   Step step;
   std::vector<ElementwiseLoop> loops;

@@ -208,7 +208,7 @@ def test_rows_of_any_length_are_moved(width):
     assert torch.equal(x.npu().index_copy_(0, index.npu(), x[index].npu() + 1).cpu(), x + 1)
 
 
-@pytest.mark.parametrize("reduce", ["amax", "prod"])
+@pytest.mark.parametrize("reduce", ["amax", "amin", "prod"])
 def test_a_few_indices_reduce_into_a_large_half_target(reduce):
     target, index, source = torch.ones(200_000).half(), torch.tensor([5, 199_999, 5]), torch.tensor([2, -3, 4]).half()
     result = target.npu().scatter_reduce_(0, index.npu(), source.npu(), reduce)

@@ -133,9 +133,9 @@ OptionalReduction reduction_named(std::string_view name, bool includes_target) {
 Tensor& scatter_reduce_in_place(Tensor& self, int64_t dim, const Tensor& index, const Tensor& source,
                                 std::string_view name, bool includes_self) {
   const OptionalReduction reduction = reduction_named(name, includes_self);
-  // The native kernel would widen the whole of a half target.
+  // The native kernel would widen the whole of a half target, which only what rounds needs.
   const bool is_sparse =
-      self.element_size() == 2 && self.numel() > 64 * (index.numel() + 1024) && !(name == "sum" && includes_self);
+      self.element_size() == 2 && self.numel() > 64 * (index.numel() + 1024) && (name == "amax" || name == "amin");
   if (!reduction || is_sparse || !try_scatter_along("scatter_reduce_", self, dim, index, source, reduction)) {
     library<at::_ops::scatter_reduce__two>(self, dim, index, source, name, includes_self);
   }

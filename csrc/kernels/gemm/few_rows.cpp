@@ -143,10 +143,10 @@ void multiply_streamed(const GemmParams& params) {
   const Word word = params.m > 4 ? word_for(params.a.dtype, params.b.dtype) : Word::Float;
   const int64_t per_word = word == Word::Float ? 1 : 2;
   // b is read a few rows at a time, each from end to end. More rows of a need longer steps to pay for the sums'
-  // traffic.
+  // traffic. The step decides the rounding, so it does not depend on this task's share of the columns.
   const bool one_tile = params.m <= kTileRows;
   const int64_t step_words =
-      one_tile && params.n > kTileColumns ? 8 : std::min<int64_t>(64, 32 * ceil_div(params.m, 12));
+      one_tile && params.b.row_stride > kTileColumns ? 8 : std::min<int64_t>(64, 32 * ceil_div(params.m, 12));
   const int64_t span = even_piece(params.n, round_up(32768 / params.m, kTileColumns), kTileColumns);
   const int64_t sums_stride = spread_stride(span);
   const bool left_in_place = holds_words(params.a, params.k, word);

@@ -5,6 +5,7 @@
 #include "buffer.h"
 #include "gemm_case.h"
 #include "kernels/packed_weight.h"
+#include "kernels/parallel.h"
 
 namespace npu::kernels::testing::products {
 namespace {
@@ -99,6 +100,22 @@ TEST(Gemm, APackedOperandChangesNoSum) {
       EXPECT_EQ(product(&packed), expected) << m;
       EXPECT_EQ(product(&packed), expected) << m;
     }
+  }
+}
+
+TEST(Gemm, FewRowsDoNotDependOnTheThreadCount) {
+  std::mt19937 engine(8);
+  for (const auto& [m, n] : {std::pair<int64_t, int64_t>{2, 256}, {1, 130}, {6, 200}, {20, 144}}) {
+    const Operand a(DType::Float32, 1, m, 1000, Layout::Rows, engine);
+    const Operand b(DType::Float32, 1, 1000, n, Layout::Rows, engine);
+    const auto product = [&](int threads) {
+      set_thread_count(threads);
+      std::vector<float> out(m * n);
+      gemm({m, n, 1000, 1, a.view, b.view, OutputMatrix{out.data(), DType::Float32, n}});
+      return out;
+    };
+    const std::vector<float> alone = product(1);
+    EXPECT_EQ(product(0), alone) << m;
   }
 }
 

@@ -13,6 +13,7 @@ using Gloo = c10::intrusive_ptr<c10d::Backend>;
 using Handle = c10::intrusive_ptr<c10d::Work>;
 using TensorLists = std::vector<Tensors>;
 
+// What Ascend's users pass as pg_options. All but the group's id tune hardware, and are only kept.
 struct HcclOptions final : c10d::Backend::Options {
   HcclOptions() : Options("hccl") {}
 

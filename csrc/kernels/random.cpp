@@ -4,6 +4,7 @@
 
 #include "kernels/parallel.h"
 #include "kernels/philox.h"
+#include "kernels/registers.h"
 #include "kernels/simd_bytes.h"
 #include "kernels/simd_math.h"
 
@@ -34,15 +35,7 @@ void for_each_draw(int64_t size, PhiloxKey key, const Body& body) {
 }
 
 // Fuses on no instruction set, since only some could and the last bit would differ.
-NPU_INLINE Vec unfused_product(Vec a, Vec b) {
-  Vec product = a * b;
-#if defined(__SSE2__)
-  asm("" : "+v"(product));
-#elif defined(__aarch64__)
-  asm("" : "+w"(product));
-#endif
-  return product;
-}
+NPU_INLINE Vec unfused_product(Vec a, Vec b) { return opaque(a * b); }
 
 template <class... Rest>
 NPU_INLINE Vec unfused_polynomial(Vec x, float c0, Rest... rest) {

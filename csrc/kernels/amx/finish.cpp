@@ -21,9 +21,7 @@ NPU_INLINE __mmask16 still_finite(__mmask16 lanes, Vec low, Vec high) {
 template <class Out>
 NPU_INLINE void store_row(Out* target, Vec low, Vec high, __mmask32 mask) {
   if constexpr (std::is_same_v<Out, BFloat16>) {
-    __m512i pairs;
-    asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(pairs) : "v"(low), "v"(high));
-    _mm512_mask_storeu_epi16(target, mask, pairs);
+    _mm512_mask_storeu_epi16(target, mask, (__m512i)round_to_pairs(low, high));
   } else if constexpr (std::is_same_v<Out, Half>) {
     _mm256_mask_storeu_epi16(target, mask, (__m256i)narrow(low, Half{}));
     _mm256_mask_storeu_epi16(target + kSide, mask >> kSide, (__m256i)narrow(high, Half{}));

@@ -10,12 +10,6 @@
 namespace npu::kernels::amx {
 namespace {
 
-constexpr uint32_t kHighHalf = 0xffff0000U;
-
-NPU_INLINE Vec high_halves(Vec first, Vec second) {
-  return (Vec)(((BitsVec)first >> 16) | ((BitsVec)second & kHighHalf));
-}
-
 // Zeros become NaN on the way, which the instruction passes over.
 NPU_INLINE Vec least_of(Vec least, Vec x) {
   constexpr int kSmallerMagnitude = 0b1010;
@@ -117,8 +111,7 @@ void Packer::advance_as(Packer& self, int64_t parts) {
     if constexpr (!kIsSplit) {
       store_square<kTurns>(self.to_, [&]() __attribute__((always_inline)) {
         const T* row = std::exchange(from, opaque(from + (kAlongDepth ? stride : 2 * stride)));
-        return kAlongDepth ? load_pairs(row, kStepDepth)
-                           : (Vec)(((BitsVec)load(row) >> 16) | (BitsVec)load(row + stride));
+        return kAlongDepth ? load_pairs(row, kStepDepth) : high_halves(load(row), load(row + stride));
       });
     } else if constexpr (!kTurns) {
       split_rows<T>(from, stride, second, part, self.to_, self.least_);

@@ -71,15 +71,6 @@ void hide_outside_band(const ScoreBlock& block, float* scores) {
   }
 }
 
-// Only called where words are pairs, so the CPU has the instruction.
-NPU_INLINE Vec round_to_pairs([[maybe_unused]] Vec low, [[maybe_unused]] Vec high) {
-  Vec pairs{};
-#if defined(__AVX512F__)
-  asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(pairs) : "v"(low), "v"(high));
-#endif
-  return pairs;
-}
-
 }  // namespace
 
 void load_mask_rows(const AttentionParams& params, const ScoreBlock& block, float* target, int64_t stride) {

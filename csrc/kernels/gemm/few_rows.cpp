@@ -99,8 +99,8 @@ void separate_pairs(float* rows, int64_t count, int64_t depth, int64_t stride) {
   for (; count > 0; --count, rows += stride) {
     for (float* run = rows; run + (2 * kLanes) <= rows + depth; run += 2 * kLanes) {
       const Vec low = load(run), high = load(run + kLanes);
-      store(run, shuffle_pair<[](int lane) { return 2 * lane; }>(low, high));
-      store(run + kLanes, shuffle_pair<[](int lane) { return (2 * lane) + 1; }>(low, high));
+      store(run, even_lanes(low, high));
+      store(run + kLanes, odd_lanes(low, high));
     }
   }
 }

@@ -282,9 +282,9 @@ void multiply_packed(const GemmParams& params, const float* panels) {
 }
 
 void gemm_serial(const GemmParams& params) {
-  PackedWeight* none = nullptr;
-  if (is_empty(params) || multiply_on_tiles(params, none, 1)) return;
+  if (is_empty(params) || multiply_on_tiles(params, nullptr, 1)) return;
   GemmParams restated = params;
+  PackedWeight* none = nullptr;
   const Strategy strategy = choose_strategy(restated, none);
   run_batches(restated, strategy, 0, restated.batch);
 }

@@ -8,7 +8,7 @@ namespace npu::kernels {
 
 #if defined(__AVX512F__)
 
-bool multiply_on_tiles(GemmParams params, PackedWeight*& packed, int64_t threads) {
+bool multiply_on_tiles(GemmParams params, PackedWeight* packed, int64_t threads) {
   const DType dtype = params.a.dtype;
   const bool may_repeat = params.beta == 0 || params.addend.data != params.out.data;
   if (params.alpha == 0 || params.b.dtype != dtype || (dtype != DType::BFloat16 && !may_repeat)) return false;
@@ -21,9 +21,8 @@ bool multiply_on_tiles(GemmParams params, PackedWeight*& packed, int64_t threads
     const auto pack = [&](float* target) {
       amx::pack_operand(params.b.transposed(), params.n, params.k, turns ? amx::Side::Left : amx::Side::Right, target);
     };
-    kept = std::exchange(packed, nullptr)
-               ->get({turns ? -1 : -2, params.k, params.b.row_stride, params.b.column_stride},
-                     amx::packed_floats(params.n, params.k, dtype), pack);
+    kept = packed->get({turns ? -1 : -2, params.k, params.b.row_stride, params.b.column_stride},
+                       amx::packed_floats(params.n, params.k, dtype), pack);
   }
   if (turns) params = transposed(params);
   // The tiles make a half type too quickly to hide an epilogue, which is then faster on long rows.
@@ -37,7 +36,7 @@ bool multiply_on_tiles(GemmParams params, PackedWeight*& packed, int64_t threads
 
 #else
 
-bool multiply_on_tiles(GemmParams /*params*/, PackedWeight*& /*packed*/, int64_t /*threads*/) { return false; }
+bool multiply_on_tiles(GemmParams /*params*/, PackedWeight* /*packed*/, int64_t /*threads*/) { return false; }
 
 #endif
 

@@ -43,7 +43,7 @@ struct PairsAcrossLines {
   NPU_INLINE Vec read(int64_t line, int64_t index, Count count) const {
     const BFloat16* first = data + (2 * line * stride) + index;
     const Vec second = (2 * line) + 1 < lines ? load(first + stride, count) : Vec{};
-    return (Vec)(((BitsVec)load(first, count) >> 16) | (BitsVec)second);
+    return high_halves(load(first, count), second);
   }
 };
 

@@ -38,9 +38,8 @@ void multiply_dots(const GemmParams& params);
 void multiply_tiny(const GemmParams& params);
 constexpr int64_t kTinyDepth = 8;
 
-// The whole batch on AMX, on so many threads. False if the vectors must do it. If the tiles have a copy of b by then,
-// `packed` becomes null, since the two would replace each other's on every call.
-bool multiply_on_tiles(GemmParams params, PackedWeight*& packed, int64_t threads);
+// The whole batch on AMX, on so many threads. False if the vectors must do it.
+bool multiply_on_tiles(GemmParams params, PackedWeight* packed, int64_t threads);
 
 // Whether a batch of matrices is also one tall matrix.
 template <class Pointer>

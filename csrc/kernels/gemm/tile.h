@@ -40,6 +40,22 @@ NPU_INLINE Vec load_pairs(const BFloat16* source, int64_t available) {
   return words;
 }
 
+constexpr uint32_t kHighHalf = 0xffff0000U;
+
+// Pairs of values that are bfloat16 already, or are to be cut to it.
+NPU_INLINE Vec high_halves(Vec first, Vec second) {
+  return (Vec)(((BitsVec)first >> 16) | ((BitsVec)second & kHighHalf));
+}
+
+// Only called where words are pairs or on AMX, so the CPU has the instruction.
+NPU_INLINE Vec round_to_pairs([[maybe_unused]] Vec low, [[maybe_unused]] Vec high) {
+  Vec pairs{};
+#if defined(__AVX512F__)
+  asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(pairs) : "v"(low), "v"(high));
+#endif
+  return pairs;
+}
+
 // Words may be bfloat16 pairs in a tensor's own memory, so they are read as bytes.
 NPU_INLINE Vec broadcast_word(const float* source) {
   uint32_t word = 0;

@@ -14,6 +14,13 @@ NPU_INLINE Vec shuffle_pair(Vec a, Vec b) {
   }(std::make_integer_sequence<int, kLanes>{});
 }
 
+NPU_INLINE Vec even_lanes(Vec low, Vec high) {
+  return shuffle_pair<[](int lane) { return 2 * lane; }>(low, high);
+}
+NPU_INLINE Vec odd_lanes(Vec low, Vec high) {
+  return shuffle_pair<[](int lane) { return (2 * lane) + 1; }>(low, high);
+}
+
 // Swaps the odd runs of `Run` lanes in a with the even runs in b.
 template <int Run>
 NPU_INLINE void exchange_runs(Vec& a, Vec& b) {

@@ -310,8 +310,8 @@ class PlanarDepthwise {
     float* odd = target + ((padding + 1) % 2 * phase_step_) + ((padding + 1) / 2);
     for (; rows > 0; --rows, source += step, even += pitch, odd += pitch) {
       const auto split = [&](int64_t column, Vec low, Vec high) {
-        store(even + (column / 2), shuffle_pair<[](int lane) { return 2 * lane; }>(low, high));
-        store(odd + (column / 2), shuffle_pair<[](int lane) { return (2 * lane) + 1; }>(low, high));
+        store(even + (column / 2), even_lanes(low, high));
+        store(odd + (column / 2), odd_lanes(low, high));
       };
       int64_t column = 0;
       for (; column + (2 * kLanes) <= width; column += 2 * kLanes)
